@@ -1,0 +1,118 @@
+"""Compile every Triton kernel ahead of time, with no GPU, and report what the compiler made.
+
+The operators run on meta tensors, so the kernels get the very arguments that a real run gives them.
+
+    python -m benchmarks.compile_report --arch 90 --shape published
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from sksa_train.ops.attention import attend
+from sksa_train.ops.kl import indexer_kl
+from sksa_train.ops.launch import Launch, recording
+from sksa_train.ops.select import select_routes
+from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
+
+# The most that one block may use, from the CUDA programming guide's table of compute capabilities.
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    dim: int
+    index_dim: int
+    block_size: int
+    top_k: int
+    dtype: torch.dtype
+
+
+SHAPES = {
+    "published": Shape(16, 16, 128, 128, 4, 1024, torch.bfloat16),
+    "published_gqa": Shape(32, 8, 128, 128, 4, 1024, torch.bfloat16),
+    "dsa": Shape(32, 8, 128, 128, 1, 2048, torch.bfloat16),
+    "widest": Shape(6, 2, 256, 256, 8, 100, torch.float16),
+    "fp32": Shape(9, 3, 24, 6, 2, 8, torch.float32),
+    "widest_fp32": Shape(2, 2, 256, 256, 1, 8, torch.float32),
+}
+
+
+def run_operators(shape: Shape, n_tokens: int = 131072) -> None:
+    """Every operator, forward and backward, as an S-KSA layer and a C-KSA layer call them."""
+
+    def empty(*size: int, dtype: torch.dtype = shape.dtype) -> torch.Tensor:
+        return torch.empty(size, dtype=dtype, device="meta", requires_grad=dtype == shape.dtype)
+
+    query, key = empty(n_tokens, shape.heads, shape.dim), empty(n_tokens, shape.kv_heads, shape.dim)
+    index_key = empty(n_tokens // shape.block_size, shape.index_dim)
+    indexer = Indexer(empty(n_tokens, 8, shape.index_dim), index_key, empty(n_tokens, 8))
+    per_row, spans = empty(n_tokens, dtype=torch.int32), empty(n_tokens, 3, 2, dtype=torch.int32)
+    candidates = Candidates(per_row, per_row, shape.block_size)
+    routes = select_routes(indexer, candidates, shape.top_k, 2, "triton")
+    window = spans[:, : shape.block_size > 1]
+    for visibility in (Visibility(spans, empty(3).float()), Visibility(window, None, Selection(routes, candidates))):
+        out, lse = attend(query, key, key, visibility, 0.1, "triton")
+        out.backward(torch.empty_like(out))
+    for covered in (None, routes):
+        indexer_kl(Teacher(query, key, lse, 0.1), indexer, candidates, covered, "triton")
+
+
+def specialisations(launches: list[Launch], arch: int) -> dict[str, tuple[ASTSource, Any]]:
+    """The distinct compilations that Triton's own launcher would ask for."""
+    backend = make_backend(GPUTarget("cuda", arch, 32))
+    binders, found = {}, {}
+    for kernel, args, kwargs in launches:
+        if kernel not in binders:
+            binders[kernel] = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound, special, options = binders[kernel](*args, **kwargs)
+        if (key := f"{kernel.__name__} {special} {options}") not in found:
+            options, signature, constants, attributes = kernel._pack_args(backend, kwargs, bound, special, options)
+            found[key] = ASTSource(kernel, signature, constants, attributes), options
+    return found
+
+
+def compile_and_inspect(source: ASTSource, options: Any, arch: int) -> dict[str, Any]:
+    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options.__dict__)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    resources = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", usage)}
+    absent = [name for name, kind in source.signature.items() if kind == "constexpr" and not name.isupper()]
+    return {
+        "kernel": source.name,
+        "without": [name for name in absent if name in ("Grad", "Unions", "Readers", "Slots")],
+        "registers": resources["REG"],
+        "spilled": resources["STACK"],
+        "shared": compiled.metadata.shared,
+        "wgmma": "wgmma" in compiled.asm["ptx"],
+        "pipelined": "cp.async" in compiled.asm["ptx"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_MEMORY, default=[90])
+    parser.add_argument("--shape", nargs="+", choices=SHAPES, default=["published"])
+    arguments = parser.parse_args()
+    for arch in arguments.arch:
+        for name in arguments.shape:
+            with recording(SHARED_MEMORY[arch]) as launches:
+                run_operators(SHAPES[name])
+            for source, options in specialisations(launches, arch).values():
+                print(json.dumps({"arch": arch, "shape": name} | compile_and_inspect(source, options, arch)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""The choice between the Triton kernels and their PyTorch twins."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib.util import find_spec
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sksa_train.ops.attention_torch import TorchAttention
+from sksa_train.ops.kl_torch import kl_and_gradients
+from sksa_train.ops.select_torch import select_blocks
+
+Backend = Literal["auto", "triton", "torch"]
+
+
+class Kernels(NamedTuple):
+    attention: Callable[..., Any]  # a class: planned once, then run on each group of heads
+    select_blocks: Callable[..., Tensor]
+    kl_and_gradients: Callable[..., tuple[Tensor, ...]]
+
+
+def resolve_backend(backend: str, device: torch.device) -> str:
+    if backend not in ("auto", "triton", "torch"):
+        raise ValueError(f"backend is {backend!r}; use 'auto', 'triton' or 'torch'")
+    if backend != "auto":
+        return backend
+    return "triton" if device.type in ("cuda", "meta") and find_spec("triton") else "torch"
+
+
+def kernels_for(backend: str, like: Tensor) -> Kernels:
+    if resolve_backend(backend, like.device) == "torch":
+        return _twins(like.device)
+    from sksa_train.ops.launch import check_runnable
+
+    check_runnable(like.device, like.dtype)
+    return _triton_kernels()
+
+
+@cache
+def _triton_kernels() -> Kernels:
+    from sksa_train.ops.attention_triton import TritonAttention
+    from sksa_train.ops.kl_triton import kl_and_gradients
+    from sksa_train.ops.select_triton import select_blocks
+
+    return Kernels(TritonAttention, select_blocks, kl_and_gradients)
+
+
+@cache
+def _twins(device: torch.device) -> Kernels:
+    if device.type == "cpu":
+        return Kernels(TorchAttention, select_blocks, kl_and_gradients)
+
+    # The twins are CPU code. For other devices they are a reference, reached by copying.
+    def on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def copied(*args: Any) -> Any:
+            return moved(function(*moved(args, torch.device("cpu"))), device)
+
+        return copied
+
+    methods = {name: on_cpu(getattr(TorchAttention, name)) for name in ("__init__", "forward", "backward")}
+    attention = type("CopiedAttention", (TorchAttention,), methods)
+    return Kernels(attention, on_cpu(select_blocks), on_cpu(kl_and_gradients))
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """A tensor, or (named) tuples of them, on another device."""
+    if isinstance(value, tuple):
+        items = [moved(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return value.to(device) if isinstance(value, Tensor) else value

@@ -1,0 +1,152 @@
+"""Triton kernels of the indexer's KL. They work on [rows, slots of the tile's union] buffers."""
+
+import triton
+import triton.language as tl
+
+from sksa_train.ops.kl_torch import PROBABILITY_FLOOR
+from sksa_train.ops.tiles_triton import LOG2_E, dot, load_rows, store_rows, union_keys
+
+_FLOOR = tl.constexpr(PROBABILITY_FLOOR)
+# A score's gradient lies in [-1, 1] and is mostly tiny. Scaled by this, it survives fp16.
+_LIFT = tl.constexpr(2.0**14)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def teacher_kernel(
+    Q, K, Lse, Unions, Counts, Targets, n_rows, capacity, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK: tl.constexpr, POOL_MAX: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Attention probabilities summed over heads, then pooled per block. Nothing is masked."""
+    SLOTS: tl.constexpr = COLUMNS // BLOCK
+    first, tile = tl.program_id(0) * SLOTS, tl.program_id(1).to(tl.int64)
+    count = tl.load(Counts + tile)
+    if first < count:
+        token = tile * ROWS + tl.arange(0, ROWS)
+        live = token < n_rows
+        keys, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, BLOCK)
+        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for head in range(HEADS):
+            q = load_rows(Q, token * HEADS + head, live, DIM, PADDED)
+            k = load_rows(K, keys.to(tl.int64) * KV_HEADS + head // (HEADS // KV_HEADS), exists, DIM, PADDED)
+            lse = tl.load(Lse + token * HEADS + head, mask=live, other=0.0) * LOG2_E
+            total += tl.exp2(dot(q, tl.trans(k)) * (scale * LOG2_E) - lse[:, None])
+        by_block = tl.reshape(total, [ROWS, SLOTS, BLOCK])
+        pooled = tl.max(by_block, 2) if POOL_MAX else tl.sum(by_block, 2)
+        slot = first + tl.arange(0, SLOTS)
+        tl.store(Targets + token[:, None] * capacity + slot[None, :], pooled, mask=live[:, None])
+
+
+@triton.jit
+def _row_entries(Slots, row, offset, count, capacity, place, TOP_K: tl.constexpr):
+    """Buffer offsets of the rows' entries: their routes' slots, or a range of slots."""
+    exists = place < count[:, None]
+    if Slots is None:
+        slot = offset[:, None] + place
+    else:
+        slot = tl.load(Slots + row[:, None] * TOP_K + place, mask=exists, other=-1)
+        exists = slot >= 0
+    return row[:, None] * capacity + slot, exists
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def row_kl_kernel(
+    Targets, Scores, Slots, Offsets, Counts, Losses, DScores, n_rows, capacity,
+    TOP_K: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    """Each row's KL, and its gradient by the scores into a zeroed buffer."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live = row < n_rows
+    if Slots is None:
+        offset = tl.load(Offsets + row, mask=live, other=0)
+        count = tl.load(Counts + row, mask=live, other=0)
+    else:
+        offset = tl.zeros([ROWS], tl.int32)
+        count = tl.where(live, TOP_K, 0)
+    lane = tl.arange(0, LANES)[None, :]
+
+    mass = tl.zeros([ROWS], tl.float32)
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    partition = tl.zeros([ROWS], tl.float32)
+    for start in range(0, tl.max(count), LANES):
+        at, exists = _row_entries(Slots, row, offset, count, capacity, start + lane, TOP_K)
+        mass += tl.sum(tl.load(Targets + at, mask=exists, other=0.0), 1)
+        score = tl.load(Scores + at, mask=exists, other=-float("inf"))
+        new_peak = tl.maximum(peak, tl.max(score, 1))
+        partition = partition * tl.exp(peak - new_peak) + tl.sum(tl.exp(score - new_peak[:, None]), 1)
+        peak = new_peak
+    log_partition = tl.log(tl.where(partition == 0, 1.0, partition))
+
+    loss = tl.zeros([ROWS], tl.float32)
+    for start in range(0, tl.max(count), LANES):
+        at, exists = _row_entries(Slots, row, offset, count, capacity, start + lane, TOP_K)
+        exists = exists & (mass != 0)[:, None]
+        target = tl.load(Targets + at, mask=exists, other=0.0) / tl.where(mass == 0, 1.0, mass)[:, None]
+        score = tl.load(Scores + at, mask=exists, other=0.0)
+        log_student = tl.where(exists, score - peak[:, None] - log_partition[:, None], 0.0)
+        loss += tl.sum(target * (tl.log(tl.maximum(target, _FLOOR)) - log_student), 1)
+        tl.store(DScores + at, ((tl.exp(log_student) - target) * _LIFT).to(DScores.dtype.element_ty), mask=exists)
+    tl.store(Losses + row, loss, mask=live)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def index_dq_kernel(
+    Q, K, W, Unions, Counts, DScores, DQ, DW, n_rows, capacity,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """With g = dI where q . k > 0 and u = g @ k:  dq = w u  and  dw = q . u."""
+    head, tile = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    token = tile * ROWS + tl.arange(0, ROWS)
+    live = token < n_rows
+    rows = token * HEADS + head
+    q = load_rows(Q, rows, live, DIM, PADDED)
+    count = tl.load(Counts + tile)
+    pulled = tl.zeros([ROWS, PADDED], tl.float32)
+    for first in range(0, count, COLUMNS):
+        blocks, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, 1)
+        k = load_rows(K, blocks, exists, DIM, PADDED)
+        slot = first + tl.arange(0, COLUMNS)
+        d_scores = tl.load(DScores + token[:, None] * capacity + slot[None, :], mask=live[:, None], other=0.0)
+        pulled = dot(tl.where(dot(q, tl.trans(k)) > 0, d_scores, 0.0), k, pulled)
+    pulled /= _LIFT
+    store_rows(DQ, rows, live, pulled * tl.load(W + rows, mask=live, other=0.0)[:, None], DIM, PADDED)
+    tl.store(DW + rows, tl.sum(pulled * q.to(tl.float32), 1), mask=live)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def index_dk_kernel(
+    Q, K, WeightedQ, Unions, Counts, DScores, Partial, n_rows, capacity,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Partial[tile, slot] = g^T (w q) over one tile's rows and all heads."""
+    first, tile = tl.program_id(0) * COLUMNS, tl.program_id(1).to(tl.int64)
+    count = tl.load(Counts + tile)
+    if first < count:
+        token = tile * ROWS + tl.arange(0, ROWS)
+        live = token < n_rows
+        slot = first + tl.arange(0, COLUMNS)
+        blocks, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, 1)
+        k = load_rows(K, blocks, exists, DIM, PADDED)
+        d_scores = tl.load(DScores + token[None, :] * capacity + slot[:, None], mask=live[None, :], other=0.0)
+        pushed = tl.zeros([COLUMNS, PADDED], tl.float32)
+        for head in range(HEADS):
+            q = load_rows(Q, token * HEADS + head, live, DIM, PADDED)
+            weighted = load_rows(WeightedQ, token * HEADS + head, live, DIM, PADDED)
+            pushed = dot(tl.where(dot(k, tl.trans(q)) > 0, d_scores, 0.0), weighted, pushed)
+        store_rows(Partial, tile * capacity + slot, exists, pushed / _LIFT, DIM, PADDED)
+
+
+@triton.jit(do_not_specialize=["n_blocks", "n_tiles"])
+def sum_partials_kernel(
+    Partial, SlotOf, DK, n_blocks, n_tiles, capacity,
+    DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """DK[block] += Partial[tile, SlotOf[tile, block]], tile by tile, so the order is fixed."""
+    block = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    live = block < n_blocks
+    total = load_rows(DK, block, live, DIM, PADDED)
+    for index in range(n_tiles):
+        tile = tl.full([ROWS], index, tl.int64)
+        slot = tl.load(SlotOf + tile * (n_blocks + 1) + block, mask=live, other=-1)
+        total += load_rows(Partial, tile * capacity + slot, slot >= 0, DIM, PADDED)
+    store_rows(DK, block, live, total, DIM, PADDED)

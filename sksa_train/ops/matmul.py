@@ -1,0 +1,62 @@
+"""Large fp32 matrix products on a CPU go through oneDNN.
+
+PyTorch's default, MKL, leaves AVX-512 unused on AMD processors and runs at less than half speed.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Below this many multiply-adds, or rows, oneDNN's set-up costs more than it saves.
+_MIN_WORK, _MIN_ROWS = 2**23, 32
+
+
+def prefers_onednn(a: Tensor, b: Tensor) -> bool:
+    if not (_HAS_ONEDNN and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.enabled):
+        return False
+    return a.dim() == 2 and len(a) >= _MIN_ROWS and len(a) * b.numel() >= _MIN_WORK
+
+
+def matmul_nt(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b.mT for matrices or equal batches of them, without autograd."""
+    if a.dim() == 3 and len(a) == 1:
+        return matmul_nt(a[0], b[0])[None]
+    if not prefers_onednn(a, b):
+        return a @ b.mT
+    # oneDNN has fast kernels for dense operands only.
+    dense = b if b.mT.is_contiguous() else b.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a, dense, None, "none", [], "")
+
+
+def matmul_tn(a: Tensor, b: Tensor) -> Tensor:
+    """a.mT @ b. The left operand is copied to be transposed, so the narrower one goes there."""
+    if a.shape[-1] <= b.shape[-1] or not a.is_cpu:
+        return matmul_nt(a.mT, b.mT)
+    return matmul_nt(b.mT, a.mT).mT
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return matmul_nt(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad = grad.contiguous()
+        return (
+            matmul_nt(grad, weight.mT) if ctx.needs_input_grad[0] else None,
+            matmul_tn(grad, x).contiguous() if ctx.needs_input_grad[1] else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` on the fastest library at hand."""
+    if not prefers_onednn(x, weight):
+        return F.linear(x, weight, bias)
+    out = _Linear.apply(x, weight)
+    return out if bias is None else out + bias

@@ -1,0 +1,111 @@
+"""The tile plan: neighbouring rows pick mostly the same blocks, so a tile reads their union once.
+
+Nothing here waits for a GPU: sizes there come from bounds that the host already knows.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sksa_train.ops.visibility import Candidates, Selection
+
+# Unions are padded to a multiple of this, so that no kernel specialises on their length.
+UNION_ALIGNMENT = 128
+_FAR = 2**31 - 1
+
+
+class Unions(NamedTuple):
+    """Per tile of rows, the blocks that any of its rows reads."""
+
+    blocks: Tensor  # [tiles, capacity] int32, ascending; entries past `counts` hold n_blocks
+    counts: Tensor  # [tiles] int32
+    slots: Tensor | None  # [tiles, tile, K] int32: each route's place in its union, or -1
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def slabs(n: int, cost: int, device: torch.device, multiple: int = 1) -> Iterator[slice]:
+    """Cut n items, each needing `cost` scratch elements, so that the scratch stays bounded."""
+    budget = 2**21 if device.type == "cpu" else 2**27
+    size = max(1, budget // max(1, cost * multiple)) * multiple
+    return (slice(start, min(n, start + size)) for start in range(0, n, size))
+
+
+def largest(values: Tensor, bound: int) -> int:
+    """The largest value where reading it is free, and `bound` where it would stall a device."""
+    return int(values.max()) if values.device.type == "cpu" else bound
+
+
+def tiled(x: Tensor, tile: int, fill: int = 0) -> Tensor:
+    """[N, ...] -> [tiles, tile, ...], with the last tile filled up."""
+    if missing := -len(x) % tile:
+        x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, missing), value=fill)
+    return x.unflatten(0, (-1, tile))
+
+
+def tile_hull(lo: Tensor, hi: Tensor, tile: int) -> tuple[Tensor, Tensor]:
+    """Start and length of the smallest range that covers each tile's non-empty [lo, hi)."""
+    empty = hi <= lo
+    end = tiled(hi.masked_fill(empty, 0), tile).amax(1)
+    start = tiled(lo.masked_fill(empty, _FAR), tile, _FAR).amin(1).minimum(end)
+    return start, end - start
+
+
+def candidate_hull(candidates: Candidates, tile: int) -> tuple[Tensor, Tensor]:
+    return tile_hull(candidates.origin, candidates.origin + candidates.count, tile)
+
+
+def absolute_blocks(selection: Selection, rows: slice) -> Tensor:
+    """The rows' routes as blocks of the key array, -1 where a route is to be ignored."""
+    routes, (origin, count, _) = selection.routes[rows], selection.candidates.take(rows)
+    return torch.where((routes >= 0) & (routes < count[:, None]), routes + origin[:, None], -1)
+
+
+def candidate_unions(candidates: Candidates, tile: int, n_blocks: int) -> Unions:
+    """Unions for rows that read all their candidates. Quadratic: call it on a slab of rows."""
+    start, counts = candidate_hull(candidates, tile)
+    capacity = round_up(max(1, largest(counts, n_blocks)), UNION_ALIGNMENT)
+    slot = torch.arange(capacity, dtype=torch.int32, device=start.device)
+    return Unions(torch.where(slot < counts[:, None], start[:, None] + slot, n_blocks), counts, None)
+
+
+def selected_unions(selection: Selection, tile: int, n_blocks: int) -> Unions:
+    """Mark each tile's blocks in a table, number the marks, and look every route up."""
+    routes = selection.routes
+    top_k = routes.shape[1]
+    start, lengths = candidate_hull(selection.candidates, tile)
+    n_tiles, width = len(start), largest(lengths, n_blocks)
+    capacity = round_up(max(1, min(width, tile * top_k)), UNION_ALIGNMENT)
+    blocks = routes.new_empty(n_tiles, capacity)
+    counts = routes.new_empty(n_tiles)
+    slots = routes.new_empty(n_tiles, tile * top_k)
+    for part in slabs(n_tiles, max(width, 4 * tile * top_k), routes.device):
+        ids = absolute_blocks(selection, slice(part.start * tile, part.stop * tile))
+        ids = tiled(ids, tile, -1).flatten(1)
+        # Column 0 of both tables collects the ignored routes.
+        columns = (ids - (start[part, None] - 1)).clamp_(min=0).long()
+        marks = routes.new_zeros(len(ids), width + 1).scatter_(1, columns, 1)
+        marks[:, 0].zero_()
+        numbers = marks.cumsum_(1)
+        places = numbers.gather(1, columns)
+        listed = routes.new_full((len(ids), capacity + 1), n_blocks)
+        blocks[part] = listed.scatter_(1, places.long(), ids)[:, 1:]
+        counts[part] = numbers[:, -1]
+        torch.sub(places, 1, out=slots[part])
+    return Unions(blocks, counts, slots.view(n_tiles, tile, top_k))
+
+
+def union_factor(selection: Selection, tile: int, n_blocks: int) -> float:
+    """Pairs that the tiles compute, over pairs that the rows asked for."""
+    unions = selected_unions(selection, tile, n_blocks)
+    assert unions.slots is not None
+    return float(unions.counts.sum() * tile / (unions.slots >= 0).sum().clamp(min=1))

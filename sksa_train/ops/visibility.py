@@ -1,0 +1,56 @@
+"""Which keys each query row sees. Layer kinds, packing and sharding differ only in this."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Candidates(NamedTuple):
+    """Row i may choose among blocks [origin[i], origin[i] + count[i]) of the key array.
+
+    Block g is keys [g * block_size, (g + 1) * block_size), and `block_size` is a power of two.
+    """
+
+    origin: Tensor  # [N] int32, the first block of the row's document
+    count: Tensor  # [N] int32
+    block_size: int = 1
+
+    def take(self, rows: Tensor | slice) -> "Candidates":
+        return Candidates(self.origin[rows], self.count[rows], self.block_size)
+
+
+class Selection(NamedTuple):
+    """The blocks that each row chose, counted from its origin.
+
+    Ids outside [0, count) are ignored, which covers the -1 padding. A row lists no id twice.
+    """
+
+    routes: Tensor  # [N, K] int32
+    candidates: Candidates
+
+
+class Visibility(NamedTuple):
+    """A few contiguous spans of keys plus selected blocks. A row's parts must not overlap."""
+
+    spans: Tensor  # [N, R, 2] int32, half-open; R may be 0
+    span_bias: Tensor | None = None  # [R] fp32, added to the scaled logits
+    selection: Selection | None = None
+    causal: bool = False  # the spans say that row i sees keys [0, i], and there is nothing else
+
+
+class Indexer(NamedTuple):
+    """Index score I[t, b] = sum over heads j of weight[t, j] * ReLU(query[t, j] . key[b])."""
+
+    query: Tensor  # [N, J, e]
+    key: Tensor  # [blocks, e]
+    weight: Tensor  # [N, J]
+
+
+class Teacher(NamedTuple):
+    """The attention that an indexer imitates: exp(scale * query . key - lse)."""
+
+    query: Tensor  # [N, H, d]
+    key: Tensor  # [blocks * block_size, Hkv, d]
+    lse: Tensor | None  # [N, H] fp32; None normalises over the very keys that the loss covers
+    scale: float
+    pooling: str = "max"  # over a block's keys, after the head mean: "max" or "sum"

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+import torch
+
+os.environ["WANDB_MODE"] = "offline"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    return torch.device("cuda" if backend == "triton" and torch.cuda.is_available() else "cpu")

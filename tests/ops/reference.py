@@ -1,0 +1,65 @@
+"""Plain fp64 dense-mask versions of the operators. They share no code with the package."""
+
+import itertools
+
+import torch
+
+
+def cumulative(lengths):
+    return torch.tensor(list(itertools.accumulate(lengths)), dtype=torch.int32)
+
+
+def row_places(query_lengths, key_lengths):
+    """(first key of the sequence, position in it) for every query row."""
+    start = 0
+    for n_queries, n_keys in zip(query_lengths, key_lengths, strict=True):
+        yield from ((start, position) for position in range(n_keys - n_queries, n_keys))
+        start += n_keys
+
+
+def visible(query_lengths, key_lengths, indices=None, block_size=1, local_window=0):
+    mask = torch.zeros(sum(query_lengths), sum(key_lengths), dtype=torch.bool)
+    for row, (start, t) in enumerate(row_places(query_lengths, key_lengths)):
+        own = mask[row, start : start + t + 1]
+        if indices is None:
+            own[:] = True
+            continue
+        for block in indices[row, 0].tolist():
+            if block >= 0:
+                own[block * block_size : (block + 1) * block_size] = True
+        if local_window:
+            own[max(0, t - local_window + 1) // block_size * block_size :] = True
+    return mask
+
+
+def masked_softmax(logits, mask):
+    """All zero where a row sees nothing."""
+    return logits.masked_fill(~mask, -1e300).softmax(-1) * mask
+
+
+def probabilities(query, key, mask, scale=None, bias=0):
+    key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return masked_softmax(torch.einsum("thd,shd->hts", query, key) * scale + bias, mask)
+
+
+def attention(query, key, value, mask, scale=None, bias=0):
+    value = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    return torch.einsum("hts,shd->thd", probabilities(query, key, mask, scale, bias), value)
+
+
+def index_scores(query, key, weight):
+    return torch.einsum("tjs,tj->ts", torch.einsum("tje,se->tjs", query, key).relu(), weight)
+
+
+def top_ids(scores, top_k, sinks=0):
+    order = sorted(range(len(scores)), key=lambda i: (i >= sinks, -scores[i] if i >= sinks else 0, i))
+    chosen = sorted(order[:top_k])
+    return chosen + [-1] * (top_k - len(chosen))
+
+
+def row_kl(target, scores, mask):
+    target = target * mask
+    target = target / target.sum(-1, keepdim=True).clamp(min=1e-300)
+    log_student = scores.masked_fill(~mask, -1e300).log_softmax(-1).masked_fill(~mask, 0)
+    return (target * (target.clamp(min=1e-12).log() - log_student)).sum(-1)
