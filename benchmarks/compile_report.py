@@ -61,7 +61,8 @@ def run_operators(shape: Shape, n_tokens: int = 131072) -> None:
     candidates = Candidates(per_row, per_row, shape.block_size)
     routes = select_routes(indexer, candidates, shape.top_k, 2, "triton")
     window = spans[:, : shape.block_size > 1]
-    for visibility in (Visibility(spans, empty(3).float()), Visibility(window, None, Selection(routes, candidates))):
+    by_spans = Visibility(spans, empty(3, dtype=torch.float32).detach())
+    for visibility in (by_spans, Visibility(window, None, Selection(routes, candidates))):
         out, lse = attend(query, key, key, visibility, 0.1, "triton")
         out.backward(torch.empty_like(out))
     for covered in (None, routes):
@@ -82,6 +83,13 @@ def specialisations(launches: list[Launch], arch: int) -> dict[str, tuple[ASTSou
     return found
 
 
+def _loops_are_pipelined(ttgir: str) -> bool:
+    """Whether there are loops around a matrix product, and all fetch operands asynchronously."""
+    loops = re.findall(r"^( +)[^\n]*scf\.for ([\s\S]*?)^\1\}", ttgir, re.MULTILINE)
+    hot = [body for _, body in loops if re.search(r"tt\.dot|warp_group_dot|tc_gen5_mma", body)]
+    return bool(hot) and all("async_copy_global_to_local" in body for body in hot)
+
+
 def compile_and_inspect(source: ASTSource, options: Any, arch: int) -> dict[str, Any]:
     compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options.__dict__)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -97,7 +105,7 @@ def compile_and_inspect(source: ASTSource, options: Any, arch: int) -> dict[str,
         "spilled": resources["STACK"],
         "shared": compiled.metadata.shared,
         "wgmma": "wgmma" in compiled.asm["ptx"],
-        "pipelined": "cp.async" in compiled.asm["ptx"],
+        "pipelined": _loops_are_pipelined(compiled.asm["ttgir"]),
     }
 
 

@@ -49,6 +49,16 @@ def attend(
     return Attended(*_Attention.apply(query, key, value, visibility, scale, backend, exchange, known))
 
 
+def has_vendor_kernel(inputs: tuple[Tensor, ...], backend: str, deterministic: bool) -> bool:
+    """Whether `attend_causally` runs these in linear memory, and repeatably if that is asked for."""
+    query = inputs[0]
+    if query.is_cpu:
+        return backend != "triton"
+    adds_atomically = any(x.requires_grad for x in inputs)
+    supported = query.is_cuda and query.element_size() == 2 and query.shape[2] % 8 == 0
+    return backend == "auto" and supported and not (deterministic and adds_atomically)
+
+
 def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """One whole document, densely, on the vendor's kernels (cuDNN or flash)."""
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))

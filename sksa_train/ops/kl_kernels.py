@@ -65,28 +65,30 @@ def row_kl_kernel(
         count = tl.where(live, TOP_K, 0)
     lane = tl.arange(0, LANES)[None, :]
 
-    mass = tl.zeros([ROWS], tl.float32)
+    # Sums stay per lane inside the loops: Triton 3.6 fails to compile a carried sum of loads.
+    masses = tl.zeros([ROWS, LANES], tl.float32)
     peak = tl.full([ROWS], -1e30, tl.float32)
     partition = tl.zeros([ROWS], tl.float32)
     for start in range(0, tl.max(count), LANES):
         at, exists = _row_entries(Slots, row, offset, count, capacity, start + lane, TOP_K)
-        mass += tl.sum(tl.load(Targets + at, mask=exists, other=0.0), 1)
+        masses += tl.load(Targets + at, mask=exists, other=0.0)
         score = tl.load(Scores + at, mask=exists, other=-float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1))
         partition = partition * tl.exp(peak - new_peak) + tl.sum(tl.exp(score - new_peak[:, None]), 1)
         peak = new_peak
+    mass = tl.sum(masses, 1)
     log_partition = tl.log(tl.where(partition == 0, 1.0, partition))
 
-    loss = tl.zeros([ROWS], tl.float32)
+    losses = tl.zeros([ROWS, LANES], tl.float32)
     for start in range(0, tl.max(count), LANES):
         at, exists = _row_entries(Slots, row, offset, count, capacity, start + lane, TOP_K)
         exists = exists & (mass != 0)[:, None]
         target = tl.load(Targets + at, mask=exists, other=0.0) / tl.where(mass == 0, 1.0, mass)[:, None]
         score = tl.load(Scores + at, mask=exists, other=0.0)
         log_student = tl.where(exists, score - peak[:, None] - log_partition[:, None], 0.0)
-        loss += tl.sum(target * (tl.log(tl.maximum(target, _FLOOR)) - log_student), 1)
+        losses += target * (tl.log(tl.maximum(target, _FLOOR)) - log_student)
         tl.store(DScores + at, ((tl.exp(log_student) - target) * _LIFT).to(DScores.dtype.element_ty), mask=exists)
-    tl.store(Losses + row, loss, mask=live)
+    tl.store(Losses + row, tl.sum(losses, 1), mask=live)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -122,17 +124,18 @@ def index_dk_kernel(
     first, tile = tl.program_id(0) * COLUMNS, tl.program_id(1).to(tl.int64)
     count = tl.load(Counts + tile)
     if first < count:
-        token = tile * ROWS + tl.arange(0, ROWS)
-        live = token < n_rows
         slot = first + tl.arange(0, COLUMNS)
         blocks, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, 1)
         k = load_rows(K, blocks, exists, DIM, PADDED)
-        d_scores = tl.load(DScores + token[None, :] * capacity + slot[:, None], mask=live[None, :], other=0.0)
         pushed = tl.zeros([COLUMNS, PADDED], tl.float32)
-        for head in range(HEADS):
-            q = load_rows(Q, token * HEADS + head, live, DIM, PADDED)
-            weighted = load_rows(WeightedQ, token * HEADS + head, live, DIM, PADDED)
-            pushed = dot(tl.where(dot(k, tl.trans(q)) > 0, d_scores, 0.0), weighted, pushed)
+        for half in tl.static_range(2):  # a whole tile of rows would spill registers
+            token = tile * ROWS + half * (ROWS // 2) + tl.arange(0, ROWS // 2)
+            live = token < n_rows
+            d_scores = tl.load(DScores + token[None, :] * capacity + slot[:, None], mask=live[None, :], other=0.0)
+            for head in range(HEADS):
+                q = load_rows(Q, token * HEADS + head, live, DIM, PADDED)
+                weighted = load_rows(WeightedQ, token * HEADS + head, live, DIM, PADDED)
+                pushed = dot(tl.where(dot(k, tl.trans(q)) > 0, d_scores, 0.0), weighted, pushed)
         store_rows(Partial, tile * capacity + slot, exists, pushed / _LIFT, DIM, PADDED)
 
 

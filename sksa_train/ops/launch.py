@@ -33,7 +33,7 @@ DEFAULT_SETTINGS = {
     "index_scores": Settings(128, 128, 8, 3),
     "teacher": Settings(128, 128, 8, 2),
     "index_dq": Settings(128, 64, 8, 3),
-    "index_dk": Settings(128, 64, 4, 2),
+    "index_dk": Settings(128, 128, 8, 3),
 }
 _ROOMY_SHARED_MEMORY = 160 * 1024
 

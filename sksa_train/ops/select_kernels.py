@@ -43,13 +43,13 @@ def _ranks(scores, ids, count, SINKS: tl.constexpr):
 
 @triton.jit
 def _count_at_least(ranks, count, threshold, LANES: tl.constexpr):
-    found = tl.zeros_like(count)
+    found = tl.zeros([count.shape[0], LANES], tl.int32)
     for start in range(0, tl.max(count), LANES):
         place = start + tl.arange(0, LANES)[None, :]
         exists = place < count[:, None]
         rank = tl.load(ranks[:, None] + place, mask=exists, other=0)
-        found += tl.sum((exists & (rank >= threshold[:, None])).to(tl.int32), 1)
-    return found
+        found += (exists & (rank >= threshold[:, None])).to(tl.int32)
+    return tl.sum(found, 1)
 
 
 @triton.jit(do_not_specialize=["n_rows"])

@@ -35,7 +35,6 @@ class Visibility(NamedTuple):
     spans: Tensor  # [N, R, 2] int32, half-open; R may be 0
     span_bias: Tensor | None = None  # [R] fp32, added to the scaled logits
     selection: Selection | None = None
-    causal: bool = False  # the spans say that row i sees keys [0, i], and there is nothing else
 
 
 class Indexer(NamedTuple):

@@ -1,0 +1,3 @@
+from sksa_train.cli.app import main
+
+main()

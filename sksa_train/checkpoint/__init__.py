@@ -1,0 +1,1 @@
+"""The stored format: writing, finding and reading complete checkpoints."""

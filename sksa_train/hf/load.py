@@ -1,0 +1,27 @@
+"""Loading a model for inference."""
+
+from pathlib import Path
+
+import torch
+
+from sksa_train.checkpoint.pieces import Piece
+from sksa_train.hf.sources import Source, open_source
+from sksa_train.model.config import ModelConfig
+from sksa_train.model.decoder import CausalLM
+
+
+def load_model(
+    source: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+) -> CausalLM:
+    """An export, a run, a checkpoint, a KSA-format folder or a hub name, in eval mode."""
+    return build_model(open_source(source), dtype, device)
+
+
+def build_model(
+    source: Source, dtype: torch.dtype, device: torch.device | str = "cpu", config: ModelConfig | None = None
+) -> CausalLM:
+    """`config` may change what needs no other weights, such as a budget."""
+    with torch.device(device):
+        model = CausalLM(config or source.config, dtype=dtype)
+    source.fill(Piece.whole(name, parameter) for name, parameter in model.named_parameters())
+    return model.eval()

@@ -1,0 +1,147 @@
+"""A `config.json` as a `ModelConfig`: stock Qwen3 and Llama, KSA's format, and our exports.
+
+What the model cannot compute is refused by name.
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from sksa_train.errors import UserError
+from sksa_train.hf.config_keys import (
+    BACKBONE_KEYS,
+    DSA_KEYS,
+    FIXED_SUMMARY_KEYS,
+    FORMAT_VERSION,
+    MODEL_TYPE,
+    SKSA_KEYS,
+    VERSION_KEY,
+)
+from sksa_train.model.config import ConfigError, ModelConfig, RopeConfig
+from sksa_train.model.patterns import expand
+
+# What transformers assumes for a key that the file leaves out.
+_STOCK_DEFAULTS: dict[str, dict[str, Any]] = {
+    "qwen3": {"qk_norm": True, "head_dim": 128, "max_position_embeddings": 32768},
+    "llama": {"qk_norm": False, "max_position_embeddings": 2048},
+    MODEL_TYPE: {},
+}
+_ONLY_VALUE = {
+    "hidden_act": "silu",
+    "attention_dropout": 0,
+    "use_sliding_window": False,
+    "partial_rotary_factor": 1,
+    "quantization_config": None,
+    "summary_independent_qk_norm": False,
+    "summary_independent_attention_layernorm": False,
+}
+# What KSA's runtime assumes.
+_SKSA_DEFAULTS = {
+    "block_size": 8,
+    "sink_tokens": 8,
+    "key_source": "input_summary",
+    "qk_source": "backbone",
+    "v_source": "backbone",
+    "include_summary": True,
+    "teacher_pooling": "max",
+}
+
+
+def read_config(file: Mapping[str, Any]) -> ModelConfig:
+    model_type = file.get("model_type")
+    if model_type not in _STOCK_DEFAULTS:
+        raise UserError(f"model_type {model_type!r} is not supported; use one of {', '.join(_STOCK_DEFAULTS)}")
+    if file.get(VERSION_KEY, 0) > FORMAT_VERSION:
+        raise UserError(f"{VERSION_KEY} is {file[VERSION_KEY]}; upgrade sksa-train to read this export")
+    given = _STOCK_DEFAULTS[model_type] | {key: value for key, value in file.items() if value is not None}
+    try:
+        _refuse_others(given, _ONLY_VALUE)
+        if other := set(given.get("layer_types", ())) - {"full_attention"}:
+            raise UserError(f"layer_types holds {other.pop()!r}, which is not supported")
+        given.setdefault("num_key_value_heads", given["num_attention_heads"])
+        given.setdefault("head_dim", given["hidden_size"] // given["num_attention_heads"])
+        required = ("vocab_size", "intermediate_size", "num_hidden_layers")
+        values = {key: given[key] for key in BACKBONE_KEYS if key in given or key in required}
+        values |= {"rope": _read_rope(given), "layers": ["dense"] * given["num_hidden_layers"]}
+        if given.get("use_summary_attention"):
+            values |= _read_summary_layers(given)
+        if given.get("sksa_enabled"):
+            _refuse_others(given, {"sksa_routing_mode": "summary_indexer"})
+            values["sksa"] = _read_indexer(_SKSA_DEFAULTS, SKSA_KEYS, given)
+            if not given.get("sksa_indexer_force_sink", True):
+                values["sksa"]["sink_tokens"] = 0
+            _mark_indexed(values["layers"], "sksa", "sksa_sparse_full_layers", given)
+        if given.get("dsa_layers"):
+            values["dsa"] = _read_indexer({}, DSA_KEYS, given)
+            _mark_indexed(values["layers"], "dsa", "dsa_layers", given)
+        if len(set(values["layers"])) == 1:
+            values["layers"] = values["layers"][0]
+        return ModelConfig.from_dict(values | {"sparse": given.get("sksa_apply_sparse_attention", True)})
+    except KeyError as error:
+        raise UserError(f"the key {error} is missing") from None
+    except ConfigError as error:
+        raise UserError(str(error)) from None
+
+
+def _refuse_others(given: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
+    for key, value in supported.items():
+        if given.get(key, value) != value:
+            raise UserError(f"{key} is {given[key]!r}; only {value!r} is supported")
+
+
+def _read_rope(given: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 4 writes `rope_theta` and `rope_scaling`; 5 writes `rope_parameters`."""
+    stated = given.get("rope_scaling") or given.get("rope_parameters") or {}
+    rope = {key: value for key, value in stated.items() if value is not None}
+    rope["theta"] = rope.pop("rope_theta", given.get("rope_theta", 10000.0))
+    rope["type"] = rope.pop("rope_type", rope.get("type", "default"))
+    if rope["type"] not in ("default", "linear", "llama3", "yarn"):
+        raise UserError(f"rope_type {rope['type']!r} is not supported; use default, linear, llama3 or yarn")
+    _refuse_others(rope, {"partial_rotary_factor": 1})
+    rope.pop("partial_rotary_factor", None)
+    if unknown := set(rope) - {item.name for item in fields(RopeConfig)}:
+        raise UserError(f"the RoPE option {min(unknown)!r} is not supported")
+    if rope["type"] in ("llama3", "yarn"):
+        key, longest = "original_max_position_embeddings", given["max_position_embeddings"]
+        rope[key] = given.get(key, rope.get(key, longest))
+        rope.setdefault("factor", longest / rope[key])
+    return rope
+
+
+def _pattern(given: Mapping[str, Any], key: str, default: int) -> tuple[Any, ...]:
+    try:
+        return expand(given.get(key, default), given["num_hidden_layers"])
+    except ValueError as error:
+        raise UserError(f"{key} {error}") from None
+
+
+def _read_summary_layers(given: Mapping[str, Any]) -> dict[str, Any]:
+    vocab_size, chunk = given["vocab_size"] - 1, given["summary_chunk_size"]
+    _refuse_others(given, FIXED_SUMMARY_KEYS | {"summary_token_begin": vocab_size, "truncate_predict_nums": vocab_size})
+    if set(_pattern(given, "summary_layer_freq", 1)) != {1}:
+        raise UserError("summary_layer_freq has bypass layers, which are not supported")
+    pooling = given.get("summary_meta_pool_mode", "none")
+    correction = given.get("summary_meta_pool_mass_correction", "none")
+    if pooling not in ("none", "mean", "scalar", "dimension_wise"):
+        raise UserError(f"summary_meta_pool_mode {pooling!r} is not supported")
+    if correction not in ("none", "log_group_size"):
+        raise UserError(f"summary_meta_pool_mass_correction {correction!r} is not supported")
+    windows = _pattern(given, "summary_sliding_chunk_num", given["summary_sliding_chunk_num"])
+    summary = {"chunk_size": chunk, "window_chunks": windows, "mix_coeff": given.get("mix_coeff", 0.0)}
+    kinds = ["full" if window * chunk >= given["max_position_embeddings"] else "ksa" for window in windows]
+    if pooling != "none":
+        groups = _pattern(given, "summary_meta_pool_group_size", 0)
+        kinds = ["cksa" if group > 1 else kind for kind, group in zip(kinds, groups, strict=True)]
+        summary |= {"group_size": groups, "pooling": pooling, "mass_correction": correction != "none"}
+    return {"vocab_size": vocab_size, "layers": kinds, "summary": summary}
+
+
+def _read_indexer(defaults: Mapping[str, Any], keys: Mapping[str, str], given: Mapping[str, Any]) -> dict[str, Any]:
+    return {field: given[key] if key in given or field not in defaults else defaults[field] for field, key in keys.items()}
+
+
+def _mark_indexed(kinds: list[str], kind: str, key: str, given: Mapping[str, Any]) -> None:
+    for index in given[key]:
+        if not 0 <= index < len(kinds) or kinds[index] not in ("dense", "full"):
+            raise UserError(f"{key} lists layer {index}, which is not a layer that can reach all text")
+        kinds[index] = kind

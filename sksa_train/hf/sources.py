@@ -1,0 +1,126 @@
+"""Where a model comes from: a run, one of its checkpoints, a Hugging Face folder or a hub name."""
+
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from sksa_train.checkpoint.pieces import Piece
+from sksa_train.checkpoint.store import MANIFEST, Checkpoint, newest_intact
+from sksa_train.errors import UserError
+from sksa_train.hf.read_config import read_config
+from sksa_train.model.config import ModelConfig
+from sksa_train.model.parameters import parameter_shapes
+
+EMBEDDING, HEAD, SUMMARY_EMBEDDING = "model.embed_tokens.weight", "lm_head.weight", "model.summary_embedding"
+
+
+class Source(Protocol):
+    config: ModelConfig
+    dtype: torch.dtype  # that it computes in
+    tokenizer: str | None  # a name for `load_tokenizer`
+
+    def fill(self, pieces: Iterable[Piece]) -> None:
+        """Copy the stored values into boxes of the parameters that `config` has."""
+
+
+def open_source(source: str | Path) -> Source:
+    path = Path(source).expanduser()
+    if (path / MANIFEST).exists():
+        if damage := Checkpoint(path).damage():
+            raise UserError(damage)
+        return CheckpointSource(Checkpoint(path))
+    if (path / "checkpoints").is_dir():
+        newest = newest_intact(path / "checkpoints", lambda _, damage: warnings.warn(damage, stacklevel=1))
+        if newest is None:
+            raise UserError(f"the run in {path} has no checkpoint yet")
+        return CheckpointSource(newest)
+    if path.exists() and not (path / "config.json").is_file():
+        raise UserError(f"{path} is not a run, a checkpoint or a folder with a config.json")
+    return HuggingFaceSource(str(path) if path.exists() else str(source))
+
+
+class CheckpointSource:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.config = ModelConfig.from_dict(checkpoint.state["model"])
+        self.dtype: torch.dtype = getattr(torch, checkpoint.state["dtype"])
+        self.tokenizer: str | None = checkpoint.state["tokenizer"]
+
+    def fill(self, pieces: Iterable[Piece]) -> None:
+        self.checkpoint.tensors.fill(pieces)
+
+
+class HuggingFaceSource:
+    """Reads JSON and safetensors only, so a model from a stranger runs no code."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        folder = self._fetch("*.json")
+        try:
+            self.file: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+            self.config = read_config(self.file)
+        except (OSError, ValueError) as error:
+            raise UserError(f"{name}/config.json: {error}") from None
+        stated = self.file.get("dtype") or self.file.get("torch_dtype")
+        self.dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(stated), torch.float32)
+        self.tokenizer = name if any(folder.glob("tokenizer*.json")) else None
+
+    def _fetch(self, pattern: str) -> Path:
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=pattern))
+        except (OSError, ValueError) as error:
+            reason = str(error).splitlines()[0]
+            raise UserError(f"{self.name!r} is neither a folder nor a hub model within reach ({reason})") from None
+
+    @cached_property
+    def files(self) -> dict[str, Path]:
+        """The file of each tensor, once all are known to be what the config describes."""
+        folder = self._fetch("model*.safetensors")
+        index = folder / "model.safetensors.index.json"
+        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        files, shapes = {}, {}
+        for path in (folder / name for name in sorted(names)):
+            try:
+                with safe_open(path, "pt") as tensors:
+                    for name in tensors.keys():  # noqa: SIM118
+                        files[name], shapes[name] = path, tuple(tensors.get_slice(name).get_shape())
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"cannot read {path} ({error}); weights must be whole safetensors files") from None
+        expected = stored_shapes(self.config)
+        for name in sorted(expected.keys() | shapes.keys()):
+            redundant = name.endswith("rotary_emb.inv_freq") or (name == HEAD and self.config.tie_word_embeddings)
+            unused = "_proj_summary." in name and not self.config.summary.mix_coeff
+            if shapes.get(name) != expected.get(name) and not (redundant or unused):
+                found, wanted = (list(x[name]) if name in x else "absent" for x in (shapes, expected))
+                raise UserError(f"{self.name}: {name} is {found} in the weights, but {wanted} by config.json")
+        return files
+
+    def fill(self, pieces: Iterable[Piece]) -> None:
+        by_file = defaultdict(list)
+        for piece in pieces:
+            if piece.name == SUMMARY_EMBEDDING:
+                piece = Piece(EMBEDDING, (), (self.config.vocab_size, *piece.offset), piece.data[None])
+            by_file[self.files[piece.name]].append(piece)
+        for path, in_file in by_file.items():
+            with safe_open(path, "pt") as tensors:
+                for piece in in_file:
+                    piece.data.copy_(tensors.get_slice(piece.name)[piece.index])
+
+
+def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """An export's tensors. The summary embedding is one more row of the table, and of the head."""
+    shapes = {name: tuple(shape) for name, shape in parameter_shapes(config).items()}
+    if shapes.pop(SUMMARY_EMBEDDING, None):
+        shapes |= dict.fromkeys(shapes.keys() & {EMBEDDING, HEAD}, (config.vocab_size + 1, config.hidden_size))
+    return shapes

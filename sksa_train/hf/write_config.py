@@ -1,0 +1,95 @@
+"""A `ModelConfig` as an export's `config.json`."""
+
+from typing import Any
+
+from sksa_train.hf.config_keys import (
+    BACKBONE_KEYS,
+    DSA_KEYS,
+    FIXED_SUMMARY_KEYS,
+    FORMAT_VERSION,
+    MODEL_TYPE,
+    SKSA_KEYS,
+    VERSION_KEY,
+)
+from sksa_train.model.config import ModelConfig, RopeConfig
+
+_ROPE_OPTIONS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "truncate", "attention_factor"),
+}
+
+
+def export_obstacle(config: ModelConfig) -> str | None:
+    """Why the format cannot hold this model, with the fix."""
+    if config.summary.mix_coeff:
+        return (
+            f"model.summary.mix_coeff is {config.summary.mix_coeff:g}, so summary rows still have projections of "
+            "their own; add a stage with `anneal_steps` to bring it to 0"
+        )
+    if "sksa" in config.kinds and config.chunk_size != 8:
+        return f"model.summary.chunk_size is {config.chunk_size}, and the S-KSA format needs 8"
+    if "sksa" in config.kinds and config.sksa.sink_tokens and config.sksa.budget < 8:
+        return f"model.sksa.budget is {config.sksa.budget}, and with sinks the S-KSA format needs at least 8"
+    return None
+
+
+def write_config(config: ModelConfig) -> dict[str, Any]:
+    file = {key: getattr(config, key) for key in BACKBONE_KEYS} | _rope_keys(config.rope)
+    file |= {"hidden_act": "silu", "attention_dropout": 0.0, "use_cache": True, VERSION_KEY: FORMAT_VERSION}
+    # Stock Qwen3 has no MLP biases.
+    if config.kinds == {"dense"} and not (config.qk_norm and config.mlp_bias):
+        stock = "Qwen3" if file.pop("qk_norm") else "Llama"
+        return file | {"model_type": stock.lower(), "architectures": [f"{stock}ForCausalLM"]}
+    # A type of our own: stock Qwen3 code would load these weights and compute something else.
+    file |= {"model_type": MODEL_TYPE, "architectures": ["SksaForCausalLM"]}
+    file |= {"use_summary_attention": config.has_summaries, "sksa_enabled": "sksa" in config.kinds}
+    if config.has_summaries:
+        file |= _summary_keys(config)
+    if config.indexers:
+        file["sksa_apply_sparse_attention"] = config.sparse
+    if "sksa" in config.kinds:
+        file |= {key: getattr(config.sksa, field) for field, key in SKSA_KEYS.items()} | {
+            "sksa_sparse_full_layers": _layers_of(config, "sksa"),
+            "sksa_routing_mode": "summary_indexer",
+            "sksa_indexer_force_sink": config.sksa.sink_tokens > 0,
+            "sksa_indexer_query_block_size": 512,
+            "sksa_indexer_scorer_backend": "auto",
+        }
+    if "dsa" in config.kinds:
+        file |= {key: getattr(config.dsa, field) for field, key in DSA_KEYS.items()}
+        file["dsa_layers"] = _layers_of(config, "dsa")
+    return file
+
+
+def _layers_of(config: ModelConfig, kind: str) -> list[int]:
+    return [index for index, layer in enumerate(config.layer_specs) if layer.kind == kind]
+
+
+def _rope_keys(rope: RopeConfig) -> dict[str, Any]:
+    """In transformers 4's form, which 5 reads too."""
+    if rope.type == "default":
+        return {"rope_theta": rope.theta, "rope_scaling": None}
+    options = {key: value for key in _ROPE_OPTIONS[rope.type] if (value := getattr(rope, key)) is not None}
+    return {"rope_theta": rope.theta, "rope_scaling": {"rope_type": rope.type} | options}
+
+
+def _summary_keys(config: ModelConfig) -> dict[str, Any]:
+    layers, summary, pools = config.layer_specs, config.summary, "cksa" in config.kinds
+    everything = -(-config.max_position_embeddings // summary.chunk_size)
+    return FIXED_SUMMARY_KEYS | {
+        "vocab_size": config.vocab_size + 1,
+        "truncate_predict_nums": config.vocab_size,
+        "mix_coeff": summary.mix_coeff,
+        "summary_token_begin": config.vocab_size,
+        "summary_chunk_size": summary.chunk_size,
+        "summary_partial_chunk_policy": "defer",
+        "summary_layer_freq": [1] * len(layers),
+        "summary_sliding_chunk_num": [everything if x.window_chunks is None else x.window_chunks for x in layers],
+        "summary_independent_qk_norm": False,
+        "summary_independent_attention_layernorm": False,
+        "summary_meta_pool_mode": summary.pooling if pools else "none",
+        "summary_meta_pool_group_size": [layer.group_size if layer.kind == "cksa" else 0 for layer in layers],
+        "summary_meta_pool_mass_correction": "log_group_size" if pools and summary.mass_correction else "none",
+        "summary_meta_pool_block_size": 512,
+    }

@@ -1,0 +1,1 @@
+"""The decoder's mathematics. It is handed its linear layers and its view of the sequence."""

@@ -1,0 +1,232 @@
+"""The attention block of each layer kind. They share projections and summary rows, and differ in
+what a text row reads."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sksa_train.model.config import Layer, ModelConfig
+from sksa_train.model.indexer_loss import kl_loss, route_quality
+from sksa_train.model.indexers import Backbone, SummaryIndexer, TokenIndexer
+from sksa_train.model.norms import HeadNorm
+from sksa_train.model.parts import Linear, Parts
+from sksa_train.model.passes import Losses, Notes, Pass
+from sksa_train.model.rope import Angles, angles_for, rotate
+from sksa_train.model.summaries import Heads, chunk_attention, pool_groups
+from sksa_train.model.view import Stream, View
+from sksa_train.model.visible import (
+    ALL_TEXT,
+    candidates_for,
+    dense_visibility,
+    sparse_visibility,
+    windowed_streams,
+    windowed_visibility,
+)
+from sksa_train.ops.attention import Attended, attend, attend_causally, has_vendor_kernel
+from sksa_train.ops.select import select_routes
+from sksa_train.ops.visibility import Teacher, Visibility
+
+_MSE_CAP = 0.1
+
+
+class SummaryRows(NamedTuple):
+    heads: Heads
+    unrotated_key: Tensor
+    output: Tensor  # their attention over their chunk and themselves
+
+
+class Rows(NamedTuple):
+    """A layer's rows after its projections."""
+
+    x: Tensor  # [text + summary rows, E], after the input norm
+    text: Heads
+    summaries: SummaryRows | None
+
+
+def _capped_mse(student: Tensor, teacher: Tensor, view: View) -> Tensor:
+    """The mean over a row's elements, summed over real rows."""
+    per_row = (student.float() - teacher.float()).square().clamp(max=_MSE_CAP).flatten(1).mean(1)
+    return per_row @ view.cached("real rows", lambda: view.tensor(view.is_real, torch.float32))
+
+
+class Attention(nn.Module):
+    """A dense or Full layer: a text row reads all earlier text."""
+
+    def __init__(self, config: ModelConfig, layer: Layer, parts: Parts) -> None:
+        super().__init__()
+        self.config, self.layer, self.parts = config, layer, parts
+        hidden, dim, bias = config.hidden_size, config.head_dim, config.attention_bias
+        width, kv_width = config.num_attention_heads * dim, config.num_key_value_heads * dim
+        self.scale = dim**-0.5
+        self.q_proj, self.k_proj, self.v_proj = (parts.column(hidden, n, bias) for n in (width, kv_width, kv_width))
+        self.o_proj = parts.row(width, hidden, bias)
+        self.q_norm, self.k_norm = (HeadNorm(dim, config.rms_norm_eps, parts, config.qk_norm) for _ in range(2))
+        if config.summary.mix_coeff:
+            own = (parts.column(hidden, n, bias) for n in (width, kv_width, kv_width))
+            self.q_proj_summary, self.k_proj_summary, self.v_proj_summary = own
+
+    def forward(self, x: Tensor, run: Pass, notes: Notes) -> tuple[Tensor, Losses]:
+        rows, losses = self._project(x, run), Losses()
+        out = self._attend_densely(rows.text, run, notes) if run.as_dense_model else self._attend(rows, run, notes, losses)
+        if rows.summaries:
+            out = torch.cat([out, rows.summaries.output])
+        out = self.o_proj(out.flatten(1))
+        if run.as_dense_model:
+            notes.dense_output = out
+        elif notes.dense_output is not None:
+            losses["distill_attention"] = _capped_mse(out[: run.view.n_text], notes.dense_output, run.view)
+        return out, losses
+
+    def _angles(self, view: View, unit: int) -> Angles:
+        return angles_for(view, self.config.rope, self.config.head_dim, unit)
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (x.shape[1] // self.config.head_dim, self.config.head_dim))
+
+    def _project(self, x: Tensor, run: Pass) -> Rows:
+        view, shared = run.view, self.parts.enter(x)
+        q, k, v = (self._heads(projection(shared)) for projection in (self.q_proj, self.k_proj, self.v_proj))
+        with_summaries = self.config.has_summaries and not run.as_dense_model
+        if with_summaries:
+            (q, sq), (k, sk), (v, sv) = (y.split([view.n_text, len(x) - view.n_text]) for y in (q, k, v))
+        angles = self._angles(view, 1)
+        text = Heads(self.q_norm(q, angles), self.k_norm(k, angles), v)
+        if not with_summaries:
+            return Rows(x, text, None)
+
+        sq, sk = self.q_norm(sq), self.k_norm(sk)
+        if self.config.summary.mix_coeff:
+            mix = self.config.summary.mix_coeff if run.mix_coeff is None else run.mix_coeff
+            projections = (self.q_proj_summary, self.k_proj_summary, self.v_proj_summary)
+            oq, ok, ov = (self._heads(projection(shared[view.n_text :])) for projection in projections)
+            sq, sk, sv = sq.lerp(self.q_norm(oq), mix), sk.lerp(self.k_norm(ok), mix), sv.lerp(ov, mix)
+        angles = self._angles(view, view.chunk_size)
+        own = Heads(rotate(sq, angles), rotate(sk, angles), sv)
+        output = chunk_attention(own.query, view.chunks(text.key), view.chunks(text.value), view.chunk_size, own[1:])
+        return Rows(x, text, SummaryRows(own, sk, output))
+
+    def _attend(self, rows: Rows, run: Pass, notes: Notes, losses: Losses) -> Tensor:
+        return self._attend_densely(rows.text, run, notes)
+
+    def _attend_densely(self, text: Heads, run: Pass, notes: Notes) -> Tensor:
+        if run.view.is_one_document and has_vendor_kernel(text, run.backend, run.deterministic):
+            return attend_causally(*text, self.scale)
+        return self._attend_over_text(text, dense_visibility(run.view), run, notes).out
+
+    def _attend_over_text(self, text: Heads, visibility: Visibility, run: Pass, notes: Notes) -> Attended:
+        exchange = run.view.reach(ALL_TEXT).exchange
+        attended = attend(*text, visibility, self.scale, run.backend, exchange, notes.attended)
+        if run.recompute and attended.out.requires_grad:
+            # One more tensor per layer spares recompute the layer's costliest step and its traffic.
+            notes.attended = Attended(attended.out.detach(), attended.lse)
+        return attended
+
+
+class WindowedAttention(Attention):
+    """KSA: a window of text, and summaries before it. C-KSA: old summaries are pooled in groups."""
+
+    def __init__(self, config: ModelConfig, layer: Layer, parts: Parts) -> None:
+        super().__init__(config, layer, parts)
+        self.pooling = config.summary.pooling if layer.group_size > 1 else None
+        self.meta_pool_scorer: nn.Module
+        if self.pooling == "scalar":
+            self.meta_pool_scorer = Linear(config.hidden_size, 1, bias=False)
+            self.meta_pool_position_bias = nn.Parameter(torch.empty(layer.group_size))
+        elif self.pooling == "dimension_wise":
+            width = config.num_key_value_heads * config.head_dim
+            self.meta_pool_scorer = parts.column(config.hidden_size, width)
+            bias = nn.Parameter(torch.empty(layer.group_size, width // parts.size))
+            self.meta_pool_position_bias = parts.split(bias, 1)
+
+    def _attend(self, rows: Rows, run: Pass, notes: Notes, losses: Losses) -> Tensor:
+        out = self._attend_in_groups(rows, run, self.layer.group_size)
+        if run.compress_loss and self.pooling:
+            with torch.no_grad():
+                unpooled = self._attend_in_groups(rows, run, 1)
+            losses["compress"] = self.parts.sum(_capped_mse(out, unpooled, run.view)) / self.parts.size
+        return out
+
+    def _attend_in_groups(self, rows: Rows, run: Pass, group_size: int) -> Tensor:
+        view, window = run.view, self.layer.window_chunks
+        assert rows.summaries is not None and window is not None
+        streams = windowed_streams(view.chunk_size, window, group_size)
+        entries = [view.reach(streams[0]).fetch(*rows.text[1:])]
+        if group_size == 1:
+            entries.append(view.reach(streams[1]).fetch(*rows.summaries.heads[1:]))
+        else:
+            entries += self._summaries_and_meta_entries(rows.x[view.n_text :], rows.summaries, view, *streams[1:])
+        key, value = (torch.cat(parts) for parts in zip(*entries, strict=True))
+        visibility = windowed_visibility(view, window, group_size, self.config.summary.mass_correction)
+        return attend(rows.text.query, key, value, visibility, self.scale, run.backend).out
+
+    def _summaries_and_meta_entries(
+        self, x: Tensor, summaries: SummaryRows, view: View, recent: Stream, pooled: Stream
+    ) -> list[tuple[Tensor, ...]]:
+        """A group is pooled by whoever holds its last chunk: the others are within that rank's reach."""
+        scores, bias = [], None
+        if self.pooling == "scalar":
+            scores, bias = [self.parts.enter(self.meta_pool_scorer(x))], self.parts.enter(self.meta_pool_position_bias)[:, None]
+        elif self.pooling == "dimension_wise":
+            scores, bias = [self.meta_pool_scorer(self.parts.enter(x))], self.meta_pool_position_bias
+        reach = view.reach(recent)
+        key, *to_pool = reach.fetch(*summaries.heads[1:], summaries.unrotated_key, *scores)
+
+        def member_rows() -> Tensor:
+            run, group = view.runs.items(pooled.unit)
+            first = reach.origins[run] + group * recent.group_size
+            return view.tensor(first[:, None] + np.arange(recent.group_size), torch.int64)
+
+        members = view.cached(("members", recent), member_rows)
+        values, keys, *logits = (y.index_select(0, members.flatten()).unflatten(0, members.shape) for y in to_pool)
+        meta_key, meta_value = pool_groups(keys, values, None if bias is None else logits[0].float() + bias)
+        meta_key = rotate(meta_key, self._angles(view, pooled.unit))
+        return [(key, to_pool[0]), view.reach(pooled).fetch(meta_key, meta_value)]
+
+
+class IndexedAttention(Attention):
+    """S-KSA and DSA: a local window, and the blocks that an indexer selects."""
+
+    def __init__(self, config: ModelConfig, layer: Layer, parts: Parts) -> None:
+        super().__init__(config, layer, parts)
+        if layer.kind == "sksa":
+            self.sksa_indexer = SummaryIndexer(config, parts)
+        else:
+            self.indexer = TokenIndexer(config)
+
+    def _attend(self, rows: Rows, run: Pass, notes: Notes, losses: Losses) -> Tensor:
+        if not (run.sparse or run.kl or run.diagnose):
+            return self._attend_densely(rows.text, run, notes)
+        view, own = run.view, self.layer.indexer
+        assert own is not None
+        with torch.set_grad_enabled(run.kl and torch.is_grad_enabled()):
+            indexer = (self.sksa_indexer if self.layer.kind == "sksa" else self.indexer)(_detached(rows, view), view)
+            indexer = indexer._replace(key=view.reach(Stream(own.block_size)).fetch(indexer.key)[0])
+
+        if run.sparse and notes.routes is None:
+            notes.routes = select_routes(indexer, candidates_for(view, own), own.top_k, own.sink_blocks, run.backend)
+        visibility = dense_visibility(view) if notes.routes is None else sparse_visibility(view, own, notes.routes)
+        out, lse = self._attend_over_text(rows.text, visibility, run, notes)
+
+        teacher = None
+        if (run.kl and notes.kl is None) or (run.diagnose and notes.route_quality is None):
+            (key,) = view.reach(ALL_TEXT).fetch(rows.text.key.detach())
+            query, key, lse = (self.parts.gather(x, 1) for x in (rows.text.query, key, lse))
+            teacher = Teacher(query, key, lse, self.scale, own.teacher_pooling)
+            if run.diagnose:
+                notes.route_quality = route_quality(teacher, indexer, own, view)
+        if run.kl:
+            losses["kl"] = kl_loss(teacher, indexer, own, run, notes, self.parts)
+        return out
+
+
+def _detached(rows: Rows, view: View) -> Backbone:
+    x, summaries = rows.x.detach(), rows.summaries
+    from_summaries = (summaries.heads.value.detach(), summaries.output.detach()) if summaries else (None, None)
+    return Backbone(x[: view.n_text], x[view.n_text :], rows.text.value.detach(), *from_summaries)
+
+
+def build_attention(config: ModelConfig, layer: Layer, parts: Parts) -> Attention:
+    kind = IndexedAttention if layer.indexer else Attention if layer.window_chunks is None else WindowedAttention
+    return kind(config, layer, parts)

@@ -1,0 +1,297 @@
+"""A model's shape. Recipes use these same classes, so each option is declared once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
+
+from sksa_train.model.patterns import MAX_LAYERS, Pattern, expand
+
+LayerKind = Literal["dense", "full", "ksa", "cksa", "sksa", "dsa"]
+MAX_HEAD_DIM = 256
+MAX_POSITIONS = 2**24  # fp32 holds every position up to here
+
+
+class ConfigError(ValueError):
+    """An impossible setting. `key` is relative to the section that was being built."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key} {problem}")
+        self.key, self.problem = key, problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    # Read by pydantic when a recipe is validated.
+    __pydantic_config__: ClassVar = {"extra": "forbid", "use_attribute_docstrings": True, "allow_inf_nan": False}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
+        arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
+        for item in fields(cls):
+            section = next((t for t in (item.type, *get_args(item.type)) if is_dataclass(t)), None)
+            if section and isinstance(values.get(item.name), Mapping):
+                arguments[item.name] = section.from_dict(values[item.name])  # type: ignore[union-attr]
+        return cls(**arguments)
+
+    def _require(self, condition: bool, key: str, rule: str) -> None:
+        if not condition:
+            raise ConfigError(key, f"is {getattr(self, key)!r}; {rule}")
+
+    def _require_positive(self, *keys: str) -> None:
+        for key in keys:
+            self._require(getattr(self, key) > 0, key, "it must be positive")
+
+    def _require_head_dim(self, key: str) -> None:
+        size = getattr(self, key)
+        self._require(0 < size <= MAX_HEAD_DIM and size % 2 == 0, key, f"use an even size up to {MAX_HEAD_DIM}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeConfig(Section):
+    theta: float = 1e6
+    """The base of the rotary frequencies."""
+    type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    """How the frequencies are stretched for a longer context."""
+    factor: float = 1.0
+    """The stretch."""
+    original_max_position_embeddings: int | None = None
+    """The length before stretching, for `llama3` and `yarn`."""
+    low_freq_factor: float = 1.0
+    """`llama3`: pairs that turn fewer times than this within the original length are stretched."""
+    high_freq_factor: float = 4.0
+    """`llama3`: pairs that turn more often than this are kept."""
+    beta_slow: float = 1.0
+    """`yarn`: pairs that turn fewer times than this within the original length are stretched."""
+    beta_fast: float = 32.0
+    """`yarn`: pairs that turn more often than this are kept."""
+    truncate: bool = True
+    """`yarn`: round the ramp's ends to whole pairs."""
+    attention_factor: float | None = None
+    """`yarn`: scales queries and keys. By default 1 + 0.1 ln(factor)."""
+
+    def __post_init__(self) -> None:
+        self._require(self.theta > 1, "theta", "it must be above 1")
+        self._require(self.factor >= 1, "factor", "it must be at least 1")
+        self._require(self.type != "default" or self.factor == 1, "factor", "set `type` too, or leave it at 1")
+        if self.type in ("llama3", "yarn"):
+            key = "original_max_position_embeddings"
+            self._require((self.original_max_position_embeddings or 0) > 0, key, f"{self.type} needs a length")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SummaryConfig(Section):
+    chunk_size: int = 8
+    """C: text tokens per summary row."""
+    window_chunks: Pattern = 128
+    """W: whole chunks that a KSA or C-KSA layer reads as text, besides the current one."""
+    group_size: Pattern = 32
+    """G: summaries that a C-KSA layer pools into one meta entry."""
+    pooling: Literal["mean", "scalar", "dimension_wise"] = "dimension_wise"
+    """How a C-KSA layer weighs the members of a group."""
+    mass_correction: bool = True
+    """Add ln G to a meta entry's logit."""
+    mix_coeff: float = 0.0
+    """Above 0, summary rows have Q, K and V projections of their own, mixed in with this weight."""
+
+    def __post_init__(self) -> None:
+        self._require_positive("chunk_size")
+        self._require(0 <= self.mix_coeff <= 1, "mix_coeff", "it must lie in [0, 1]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexerConfig(Section):
+    budget: int = 4096
+    """Selected tokens per query, sinks included and the local window not."""
+    block_size: int = 4
+    """B: tokens that are selected together."""
+    local_window: int = 1024
+    """L: the latest tokens, which a query always sees."""
+    sink_tokens: int = 8
+    """The document's first tokens, which are always selected."""
+    heads: int = 8
+    """J: the indexer's query heads. They share one key."""
+    head_dim: int = 128
+    """e: the width of each."""
+    query_rank: int = 512
+    """r: the width of the query's bottleneck."""
+    rope_dim: int = 64
+    """R: dimensions of a head that are rotated; 0 for none."""
+
+    def __post_init__(self) -> None:
+        self._require_positive("budget", "block_size", "heads", "query_rank")
+        self._require_head_dim("head_dim")
+        self._require(self.local_window >= 0, "local_window", "it must not be negative")
+        for key in ("budget", "sink_tokens"):
+            self._require(getattr(self, key) % self.block_size == 0, key, f"use a multiple of {self.block_size}")
+        self._require(0 <= self.sink_tokens <= self.budget, "sink_tokens", f"the budget is only {self.budget}")
+        rule = f"use an even size up to head_dim ({self.head_dim})"
+        self._require(0 <= self.rope_dim <= self.head_dim and self.rope_dim % 2 == 0, "rope_dim", rule)
+
+    @property
+    def top_k(self) -> int:
+        return self.budget // self.block_size
+
+    @property
+    def sink_blocks(self) -> int:
+        return self.sink_tokens // self.block_size
+
+    def first_position_with(self, n_candidates: int) -> int:
+        """The first query that has this many blocks to choose from."""
+        return n_candidates * self.block_size + self.local_window - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SksaConfig(IndexerConfig):
+    key_source: Literal["chunk_attention", "input_summary"] = "chunk_attention"
+    """A block's vector: its summary's attention over the block, or the summary row itself."""
+    qk_source: Literal["independent", "backbone"] = "independent"
+    """Whose queries and keys that attention uses."""
+    v_source: Literal["independent", "backbone"] = "independent"
+    """Whose values it uses."""
+    include_summary: bool = False
+    """Whether the summary attends to itself there. It can only when a block is a whole chunk."""
+    teacher_pooling: Literal["max", "sum"] = "max"
+    """How the KL's teacher pools a block's tokens."""
+
+    def __post_init__(self) -> None:
+        self._require(self.block_size in (2, 4, 8), "block_size", "use 2, 4 or 8, or a `dsa` layer for single tokens")
+        super().__post_init__()
+        self._require_positive("local_window")
+        if self.qk_source == "independent":
+            self._require(self.key_source == "chunk_attention", "key_source", "that needs qk_source: backbone")
+        else:
+            self._require(self.v_source == "backbone", "v_source", "that needs qk_source: independent")
+            needs_summary = self.key_source == "chunk_attention"
+            rule = "the backbone's summary attends to itself, so set it to true"
+            self._require(self.include_summary or not needs_summary, "include_summary", rule)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DsaConfig(IndexerConfig):
+    budget: int = 2048
+    """Selected tokens per query, sinks included and the local window not."""
+    block_size: Literal[1] = 1
+    """DSA selects single tokens."""
+    local_window: int = 0
+    """The latest tokens, which a query always sees."""
+    sink_tokens: int = 0
+    """The document's first tokens, which are always selected."""
+    rope_interleaved: bool = False
+    """Rotate neighbouring dimensions together, not the two halves."""
+
+    teacher_pooling: ClassVar[str] = "max"
+
+
+class Layer(NamedTuple):
+    kind: LayerKind
+    window_chunks: int | None  # None where a layer can reach all text
+    group_size: int  # 1 where a layer pools nothing
+    indexer: SksaConfig | DsaConfig | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Section):
+    vocab_size: int
+    """Text tokens. The summary has an embedding of its own and is never predicted."""
+    hidden_size: int
+    """The width of the residual stream."""
+    intermediate_size: int
+    """The width of the MLP."""
+    num_hidden_layers: int
+    """The depth."""
+    num_attention_heads: int
+    """Query heads."""
+    num_key_value_heads: int
+    """Key and value heads."""
+    head_dim: int
+    """The width of an attention head."""
+    max_position_embeddings: int
+    """The longest document, in text tokens."""
+    layers: Pattern = "dense"
+    """Each layer's kind: dense, full, ksa, cksa, sksa or dsa."""
+    sparse: bool = True
+    """Whether S-KSA and DSA layers use their routes at inference. If not, they attend densely."""
+    qk_norm: bool = True
+    """RMSNorm on each head's query and key: true for Qwen3, false for Llama."""
+    attention_bias: bool = False
+    """Biases on the attention projections."""
+    mlp_bias: bool = False
+    """Biases on the MLP projections."""
+    tie_word_embeddings: bool = False
+    """The head is the embedding table."""
+    rms_norm_eps: float = 1e-6
+    """Added to the mean square in every RMSNorm."""
+    initializer_range: float = 0.02
+    """The standard deviation of new backbone weights."""
+    rope: RopeConfig = field(default_factory=RopeConfig)
+    summary: SummaryConfig = field(default_factory=SummaryConfig)
+    sksa: SksaConfig = field(default_factory=SksaConfig)
+    dsa: DsaConfig = field(default_factory=DsaConfig)
+
+    def __post_init__(self) -> None:
+        self._require_positive("vocab_size", "hidden_size", "intermediate_size", "rms_norm_eps", "initializer_range")
+        self._require_positive("num_attention_heads", "num_key_value_heads")
+        self._require(0 < self.num_hidden_layers <= MAX_LAYERS, "num_hidden_layers", f"use 1 to {MAX_LAYERS}")
+        key = "max_position_embeddings"
+        self._require(0 < self.max_position_embeddings <= MAX_POSITIONS, key, f"use 1 to {MAX_POSITIONS}")
+        self._require_head_dim("head_dim")
+        rule = f"it must divide num_attention_heads ({self.num_attention_heads})"
+        self._require(self.num_attention_heads % self.num_key_value_heads == 0, "num_key_value_heads", rule)
+        if "sksa" in self.kinds:
+            self._check_blocks()
+        if self.summary.mix_coeff and not self.has_summaries:
+            raise ConfigError("summary.mix_coeff", "is above 0, but no layer has summaries; set `layers` too")
+
+    def _check_blocks(self) -> None:
+        block, chunk = self.sksa.block_size, self.summary.chunk_size
+        if chunk % block:
+            raise ConfigError("sksa.block_size", f"is {block}; it must divide summary.chunk_size ({chunk})")
+        if block < chunk and self.sksa.qk_source != "independent":
+            raise ConfigError("sksa.block_size", f"is {block}; use {chunk}, or qk_source: independent")
+        if block < chunk and self.sksa.local_window < chunk:
+            problem = f"is {self.sksa.local_window}; below {chunk} an index key would depend on later tokens"
+            raise ConfigError("sksa.local_window", problem)
+
+    def _per_layer(self, key: str, pattern: Pattern) -> tuple[Any, ...]:
+        try:
+            return expand(pattern, self.num_hidden_layers)
+        except ValueError as error:
+            raise ConfigError(key, str(error)) from None
+
+    @cached_property
+    def layer_specs(self) -> tuple[Layer, ...]:
+        kinds = self._per_layer("layers", self.layers)
+        windows = self._per_layer("summary.window_chunks", self.summary.window_chunks)
+        groups = self._per_layer("summary.group_size", self.summary.group_size)
+        specs = []
+        for index, (kind, window, group) in enumerate(zip(kinds, windows, groups, strict=True)):
+            if kind not in get_args(LayerKind):
+                raise ConfigError("layers", f"names the kind {kind!r}; use {', '.join(get_args(LayerKind))}")
+            windowed, pooled = kind in ("ksa", "cksa"), kind == "cksa"
+            if windowed and not (isinstance(window, int) and window >= 0):
+                raise ConfigError("summary.window_chunks", f"is {window!r} in layer {index}; use 0 or more")
+            if pooled and not (isinstance(group, int) and group > 1):
+                raise ConfigError("summary.group_size", f"is {group!r} in C-KSA layer {index}; use 2 or more")
+            indexer = self.sksa if kind == "sksa" else self.dsa if kind == "dsa" else None
+            specs.append(Layer(kind, window if windowed else None, group if pooled else 1, indexer))
+        return tuple(specs)
+
+    @cached_property
+    def kinds(self) -> frozenset[LayerKind]:
+        return frozenset(layer.kind for layer in self.layer_specs)
+
+    @property
+    def has_summaries(self) -> bool:
+        """Once any layer has summary rows all do, and a dense layer is a Full one."""
+        return not self.kinds <= {"dense", "dsa"}
+
+    @property
+    def chunk_size(self) -> int:
+        """Documents are padded to a multiple of this, and cut between ranks only there."""
+        return self.summary.chunk_size if self.has_summaries else 1
+
+    @property
+    def indexers(self) -> dict[int, SksaConfig | DsaConfig]:
+        return {index: layer.indexer for index, layer in enumerate(self.layer_specs) if layer.indexer}

@@ -1,0 +1,38 @@
+"""What one forward pass is asked to do, and what each layer notes down on the way."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sksa_train.model.view import View
+from sksa_train.ops.attention import Attended
+from sksa_train.ops.precomputed import LossWithGradients
+
+
+@dataclass(frozen=True)
+class Pass:
+    view: View
+    backend: str = "auto"
+    sparse: bool = True  # S-KSA and DSA layers attend to their routes, not to everything
+    as_dense_model: bool = False  # distillation's teacher: no summary rows, no windows, no routes
+    mix_coeff: float | None = None  # overrides the config's while it is annealed
+    recompute: bool = False
+    deterministic: bool = True  # rules out the vendors' attention backward, which uses atomics
+    kl: bool = False
+    diagnose: bool = False
+    compress_loss: bool = False
+
+
+@dataclass
+class Notes:
+    """One layer's, for one pass. Recompute reads them, so costly work runs once and cannot change."""
+
+    routes: Tensor | None = None
+    attended: Attended | None = None
+    kl: LossWithGradients | None = None
+    route_quality: Tensor | None = None
+    dense_output: Tensor | None = None  # the attention output of the teacher's pass, after `o_proj`
+
+
+# Sums over this rank's real text rows, by name: "kl", "compress", "distill_attention".
+Losses = dict[str, Tensor]

@@ -1,0 +1,1 @@
+"""Process groups, Megatron-Core layers, zigzag sharding and differentiable collectives."""

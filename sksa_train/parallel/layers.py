@@ -1,0 +1,103 @@
+"""Megatron-Core's tensor-parallel layers, as the parts that a model is built from."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import ModelParallelConfig, tensor_parallel
+from torch import Tensor, nn
+
+from sksa_train.model.parts import Parts
+from sksa_train.ops.matmul import linear, prefers_onednn
+from sksa_train.ops.plan import round_up
+
+_VOCABULARY_ALIGNMENT = 64  # rows per rank: the head's products need aligned sizes to be fast
+
+
+class _AsPlainLinear(nn.Module):
+    """Returns the output alone, and multiplies with the fastest library on a CPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)[0]
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        if prefers_onednn(input, weight):
+            return linear(input, weight, options["bias"])
+        return super()._forward_impl(input, weight, **options)  # type: ignore[misc]
+
+
+class ColumnLinear(_AsPlainLinear, tensor_parallel.ColumnParallelLinear):
+    pass
+
+
+class RowLinear(_AsPlainLinear, tensor_parallel.RowParallelLinear):
+    pass
+
+
+class TensorParallelParts(Parts):
+    def __init__(self, group: Any, dtype: torch.dtype) -> None:
+        self.group, self.size, self.rank = group, group.size(), group.rank()
+        # "CPU initialisation" only means that the layers allocate on the default device.
+        config = ModelParallelConfig(
+            tensor_model_parallel_size=self.size,
+            params_dtype=dtype,
+            use_cpu_initialization=True,
+            perform_initialization=False,
+        )
+        self._options = {"config": config, "init_method": None, "tp_group": group}
+
+    def column(self, n_in: int, n_out: int, bias: bool = False) -> nn.Module:
+        # `enter` sums the input's gradient once for all the layers that read it.
+        layer = ColumnLinear(n_in, n_out, bias=bias, disable_grad_reduce=True, **self._options)
+        for parameter in layer.parameters():
+            self.split(parameter, 0)
+        return layer
+
+    def row(self, n_in: int, n_out: int, bias: bool = False) -> nn.Module:
+        layer = RowLinear(n_in, n_out, bias=bias, input_is_parallel=True, skip_bias_add=False, **self._options)
+        self.split(layer.weight, 1)
+        return layer
+
+    def embedding(self, vocab_size: int, width: int) -> nn.Module:
+        rows = round_up(vocab_size, self.size * _VOCABULARY_ALIGNMENT)
+        layer = tensor_parallel.VocabParallelEmbedding(rows, width, **self._options)
+        self.split(layer.weight, 0)
+        return layer
+
+    def split(self, parameter: Any, dim: int) -> nn.Parameter:
+        # DeepSpeed's gradient norm counts a parameter without this mark on one rank only.
+        parameter.tensor_model_parallel, parameter.partition_dim = True, dim
+        return parameter
+
+    def enter(self, x: Tensor) -> Tensor:
+        if self.size == 1:
+            return x
+        # The gradient is summed in place, so it must be a tensor of its own, and dense.
+        return _OwnGradient.apply(tensor_parallel.copy_to_tensor_model_parallel_region(x, self.group))
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self.size == 1:
+            return x
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(x.clone(), self.group)
+
+    def gather(self, x: Tensor, dim: int) -> Tensor:
+        if self.size == 1:
+            return x.detach()
+        slices = x.new_empty(self.size * len(x), *x.shape[1:])
+        dist.all_gather_into_tensor(slices, x.detach().contiguous(), self.group)
+        return slices.unflatten(0, (self.size, len(x))).movedim(0, dim).flatten(dim, dim + 1)
+
+
+class _OwnGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.clone(memory_format=torch.contiguous_format)
+
+
+def split_dim(parameter: Any) -> int | None:
+    """The dimension along which tensor-parallel ranks hold different slices, if any."""
+    return parameter.partition_dim if getattr(parameter, "tensor_model_parallel", False) else None

@@ -1,0 +1,99 @@
+"""A context-parallel rank's view of a pack, and the differentiable gather of what its rows read.
+
+Every rank works out on the host what every other needs, so one all-to-all moves exactly that:
+a halo and summaries for KSA and C-KSA layers, and a document's earlier keys for the rest.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sksa_train.model.view import Reach, Runs, Stream, View, padded_lengths, starts_of
+from sksa_train.parallel.zigzag import zigzag
+
+
+def view_of(lengths: Sequence[int] | np.ndarray, chunk_size: int, device: torch.device, group: Any) -> View:
+    return View(lengths, chunk_size, device) if group.size() == 1 else ShardedView(lengths, chunk_size, device, group)
+
+
+class ShardedView(View):
+    def __init__(self, lengths: Sequence[int] | np.ndarray, chunk_size: int, device: torch.device, group: Any) -> None:
+        self.group = group
+        self.all_runs, self.run_rank = zigzag(padded_lengths(lengths, chunk_size), chunk_size, group.size())
+        self.is_mine = self.run_rank == group.rank()
+        super().__init__(lengths, chunk_size, device, Runs(*(column[self.is_mine] for column in self.all_runs)))
+
+    def _reach(self, stream: Stream) -> Reach:
+        runs, me = self.all_runs, self.group.rank()
+        owner = self.run_rank[runs.items(stream.unit)[0]]
+        base = starts_of(self.padded // stream.unit)[runs.document]
+        first, end = stream.first_item(runs.start, self.chunk_size), runs.stop // stream.unit
+
+        changes = np.zeros((self.group.size(), len(owner) + 1), dtype=np.int32)
+        np.add.at(changes, (self.run_rank, base + first), 1)
+        np.add.at(changes, (self.run_rank, base + end), -1)
+        needs = changes.cumsum(1)[:, :-1] > 0  # [rank, item]
+
+        needed = np.flatnonzero(needs[me])
+        origins = (np.searchsorted(needed, base + first) - first)[self.is_mine]
+        return Gather(self, origins, needs[:, owner == me], owner[needed])
+
+
+class Gather(Reach):
+    """`sends` [rank, held item] says who needs what; `sources` names each needed item's holder."""
+
+    def __init__(self, view: ShardedView, origins: np.ndarray, sends: np.ndarray, sources: np.ndarray) -> None:
+        super().__init__(origins, len(sources))
+        self.exchange, self.group, self.n_held = self, view.group, sends.shape[1]
+        self.send_sizes = sends.sum(1).tolist()
+        self.receive_sizes = np.bincount(sources, minlength=len(sends)).tolist()
+        arrival = np.argsort(sources, kind="stable")
+        self.sent, self.arrival, self.restore = (
+            view.tensor(index, torch.int64) for index in (sends.nonzero()[1], arrival, arrival.argsort())
+        )
+
+    def _start(self, outgoing: Tensor, out_sizes: list[int], in_sizes: list[int]) -> Callable[[], Tensor]:
+        incoming = outgoing.new_empty(sum(in_sizes), *outgoing.shape[1:])
+        work = dist.all_to_all_single(incoming, outgoing, in_sizes, out_sizes, self.group, async_op=True)
+
+        def wait() -> Tensor:
+            work.wait()
+            return incoming
+
+        return wait
+
+    def start_fetch(self, held: Tensor) -> Callable[[], Tensor]:
+        wait = self._start(held.index_select(0, self.sent), self.send_sizes, self.receive_sizes)
+        return lambda: wait().index_select(0, self.restore)
+
+    def start_return(self, grad: Tensor) -> Callable[[], Tensor]:
+        wait = self._start(grad.index_select(0, self.arrival), self.receive_sizes, self.send_sizes)
+
+        def add_up() -> Tensor:
+            total = grad.new_zeros(self.n_held, *grad.shape[1:], dtype=torch.float32)
+            # Rank by rank: no row repeats within one, so the sum's order is fixed on a GPU too.
+            for rows, part in zip(self.sent.split(self.send_sizes), wait().split(self.send_sizes), strict=True):
+                total.index_add_(0, rows, part.float())
+            return total.to(grad.dtype)
+
+        return add_up
+
+    def fetch(self, *produced: Tensor) -> tuple[Tensor, ...]:
+        flat = [x.flatten(1) for x in produced]
+        fetched = _Fetch.apply(self, torch.cat(flat, 1)).split([x.shape[1] for x in flat], 1)
+        return tuple(y.unflatten(1, x.shape[1:]) for x, y in zip(produced, fetched, strict=True))
+
+
+class _Fetch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gather: Gather, held: Tensor) -> Tensor:
+        ctx.gather = gather
+        return gather.start_fetch(held)()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.gather.start_return(grad)()

@@ -1,0 +1,9 @@
+"""Recipes, stages, objectives, the DeepSpeed engine and metrics."""
+
+import os
+
+import torch
+
+# Left to find this out on import, DeepSpeed warns about it on every rank.
+if not torch.cuda.is_available():
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")

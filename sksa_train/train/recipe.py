@@ -1,0 +1,186 @@
+"""Every key of a recipe. The docstrings here are the recipe reference."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from sksa_train.model.config import MAX_POSITIONS
+from sksa_train.model.parameters import ParameterGroup
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("use a number, not true or false")
+    return value
+
+
+def _as_weights(value: Any) -> Any:
+    return {value: 1} if isinstance(value, str) else value
+
+
+_Int, _Float = Annotated[int, BeforeValidator(_not_a_flag)], Annotated[float, BeforeValidator(_not_a_flag)]
+Count, Natural = Annotated[_Int, Field(gt=0)], Annotated[_Int, Field(ge=0)]
+Positive, Weight = Annotated[_Float, Field(gt=0)], Annotated[_Float, Field(ge=0)]
+Length = Annotated[Count, Field(le=MAX_POSITIONS)]
+Beta = Annotated[Weight, Field(lt=1)]
+Weights = Annotated[dict[str, Positive], Field(min_length=1), BeforeValidator(_as_weights)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class Data(Section):
+    train: Weights
+    """A corpus's prefix, or prefixes with their weights. `python_stdlib` is built in."""
+    held_out: Weights | None = None
+    """The same for evaluation. `python_stdlib_held_out` is built in."""
+    mask_documents: bool = True
+    """Hide a sample's documents from each other, and restart positions in each."""
+    skip: list[tuple[Natural, Natural]] = []
+    """Ranges [first, last] of sample numbers, from 0, to leave out."""
+
+
+class LossWeights(Section):
+    lm: Weight = 0
+    """Next-token cross-entropy. It never reaches an indexer."""
+    kl: Weight = 0
+    """KL from each layer's attention to its indexer's scores. It reaches only the indexers."""
+    distill_logits: Weight = 0
+    """KL from the predictions of the same weights, run as a dense model."""
+    distill_attention: Weight = 0
+    """Capped squared error against each attention output of that dense run."""
+    compress: Weight = 0
+    """Capped squared error of each C-KSA layer's attention against its unpooled form."""
+
+
+class Stage(Section):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
+    """Names the stage in logs and overrides."""
+    steps: Natural
+    """Updates. With 0 the stage trains nothing, but its `model` changes still hold."""
+    train: Literal["all"] | list[ParameterGroup] = "all"
+    """What trains: `all` that the losses reach, or some of backbone, summary, pooling and indexer."""
+    losses: LossWeights = LossWeights(lm=1)
+    """Each loss's weight. By default, `lm` alone."""
+    attention: Literal["dense", "sparse"] = "dense"
+    """Whether S-KSA and DSA layers attend to everything or to their routes."""
+    lr: Positive
+    """The peak learning rate."""
+    indexer_lr: Positive | None = None
+    """The indexers' peak, if it differs. Their schedule has the same shape."""
+    warmup: Natural = 0
+    """Updates over which the rate rises linearly from `start_lr`."""
+    start_lr: Weight = 0
+    """Where the warm-up starts."""
+    decay: Natural = 0
+    """Final updates over which the rate falls linearly to `min_lr`."""
+    min_lr: Weight = 0
+    """Where the decay ends."""
+    anneal_steps: Count | None = None
+    """Updates over which `model.summary.mix_coeff` falls to 0."""
+    seq_len: Length | None = None
+    """Overrides the recipe's for this stage."""
+    batch_size: Count | None = None
+    """Overrides the recipe's for this stage."""
+    model: dict[str, Any] = {}
+    """Changes to the model from this stage on: layer kinds, RoPE, a budget."""
+
+
+class Optimizer(Section):
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """AdamW's decay rates."""
+    eps: Positive = 1e-8
+    """AdamW's denominator term."""
+    weight_decay: Weight = 0.01
+    """Not applied to norms and biases."""
+    clip: Weight = 1.0
+    """The largest global gradient norm; 0 for no clipping."""
+    max_skipped: Count = 5
+    """Stop after this many updates in a row are skipped for a non-finite gradient."""
+
+
+class Parallel(Section):
+    tp: Count = 1
+    """Tensor-parallel ranks: they split heads, MLP columns and the vocabulary."""
+    cp: Count = 1
+    """Context-parallel ranks: they split each document."""
+    ep: Literal[1] = 1
+    """Expert-parallel ranks."""
+    zero: Literal[1, 2, 3] = 2
+    """The ZeRO stage. It shards over the dp x cp ranks."""
+    timeout_minutes: Count = 30
+    """How long a rank waits for the others before it fails."""
+
+
+class Checkpoints(Section):
+    every: Count = 500
+    """Updates between checkpoints. Each stage also ends with one."""
+    keep: Count = 2
+    """How many of the newest are kept, besides each stage's last."""
+
+
+class Log(Section):
+    every: Count = 10
+    """Updates between log lines. Each stage's first and last are logged too."""
+
+
+class Evaluation(Section):
+    every: Count | None = None
+    """Updates between held-out losses. Each stage also ends with one."""
+    samples: Count = 8
+    """How many held-out samples."""
+
+
+class Wandb(Section):
+    mode: Literal["offline", "online", "disabled"] | None = None
+    """By default `WANDB_MODE`, or else offline."""
+    project: str = "sksa_train"
+    """The wandb project."""
+    name: str | None = None
+    """The run's name; by default its folder's."""
+
+
+class Recipe(Section):
+    output_dir: str
+    """The run's folder."""
+    seed: Natural = 0
+    """Decides new weights and the order of the data."""
+    init: str | None = None
+    """The model to start from: a hub name, a Hugging Face folder, a run or a checkpoint."""
+    branch_from: str | None = None
+    """A checkpoint of another run to continue, with its step and optimiser state. The data may differ."""
+    tokenizer: str | None = None
+    """A hub name, a folder or `bytes`; by default that of `init`. Exports carry it."""
+    model: dict[str, Any] = {}
+    """The model's settings, or changes to those of `init`."""
+    data: Data
+    seq_len: Length
+    """Slots per sample: text tokens, and the padding of documents to whole chunks."""
+    batch_size: Count
+    """Samples per update, over all ranks."""
+    micro_batch_size: Count = 1
+    """Samples that a rank runs at once. Accumulation follows from this and the world size."""
+    stages: Annotated[list[Stage], Field(min_length=1)]
+    optimizer: Optimizer = Optimizer()
+    parallel: Parallel = Parallel()
+    backend: Literal["auto", "triton", "torch"] = "auto"
+    """The operators' implementation; `auto` is Triton on a GPU."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of weights and activations; `auto` is bf16 on a GPU. Master weights and gradient sums are fp32."""
+    recompute: bool = True
+    """Recompute each layer's activations in backward."""
+    compile: bool | Literal["auto"] = "auto"
+    """Fuse norms, RoPE and SwiGLU with `torch.compile`; `auto` does so on a GPU."""
+    deterministic: bool = True
+    """If false, dense layers may train on cuDNN or flash attention, whose gradients vary in the last bits."""
+    checkpoint: Checkpoints = Checkpoints()
+    log: Log = Log()
+    eval: Evaluation = Evaluation()
+    wandb: Wandb = Wandb()
+    stop_after: Count | None = None
+    """Checkpoint and leave after this many updates in all. Schedules are unchanged."""
+    time_limit_minutes: Positive | None = None
+    """Checkpoint and leave once this launch has run so long."""
