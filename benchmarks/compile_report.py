@@ -119,7 +119,9 @@ def main() -> None:
             with recording(SHARED_MEMORY[arch]) as launches:
                 run_operators(SHAPES[name])
             for source, options in specialisations(launches, arch).values():
-                print(json.dumps({"arch": arch, "shape": name} | compile_and_inspect(source, options, arch)), flush=True)
+                print(
+                    json.dumps({"arch": arch, "shape": name} | compile_and_inspect(source, options, arch)), flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ class Piece(NamedTuple):
         return cls(name, tuple(data.shape), (0,) * data.dim(), data.detach())
 
     @property
-    def index(self) -> tuple[slice, ...]:
+    def slices(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.data.shape, strict=True))
 
 

@@ -89,9 +89,11 @@ def list_checkpoints(root: Path) -> dict[int, Checkpoint]:
 def newest_intact(root: Path, report: Callable[[Checkpoint, str], None], group: Any = None) -> Checkpoint | None:
     """Checks the files, shared among the group's ranks if there is one, and reports what it passes over."""
     checkpoints = list_checkpoints(root)
-    passed_over = []
+    passed_over: list[tuple[Checkpoint, str]] = []
     for checkpoint in reversed(checkpoints.values()):
-        shares = [checkpoint.damage()] if group is None else _from_all(checkpoint.damage(group.rank(), group.size()), group)
+        shares = (
+            [checkpoint.damage()] if group is None else _from_all(checkpoint.damage(group.rank(), group.size()), group)
+        )
         if not any(shares):
             for damaged in passed_over:
                 report(*damaged)

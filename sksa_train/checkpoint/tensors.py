@@ -2,7 +2,6 @@
 
 import pickle
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,55 +10,57 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import filesystem, metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.errors import UserError
 
 
-class _Pieces:
-    """One tensor's pieces on this rank, behind the hooks that DCP's default planners call."""
+def _by_index(pieces: Iterable[Piece]) -> dict[metadata.MetadataIndex, Piece]:
+    return {metadata.MetadataIndex(piece.name, piece.offset): piece for piece in pieces}
 
-    def __init__(self) -> None:
-        self.by_offset: dict[torch.Size, Piece] = {}
 
-    def __create_chunk_list__(self) -> list[dcp.ChunkStorageMetadata]:
-        return [dcp.ChunkStorageMetadata(offset, piece.data.shape) for offset, piece in self.by_offset.items()]
-
-    def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
-        piece = next(iter(self.by_offset.values()))
-        properties, shape = metadata.TensorProperties(piece.data.dtype), torch.Size(piece.shape)
-        return [
-            WriteItem(
-                metadata.MetadataIndex(name, chunk.offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(chunk, properties, shape),
-            )
-            for chunk in self.__create_chunk_list__()
-        ]
+def _chunk(piece: Piece) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(torch.Size(piece.offset), piece.data.shape)
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
+    """Takes pieces, of which a rank can hold several per tensor, in place of a state dict."""
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.pieces = _by_index(pieces)
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for index, piece in self.pieces.items():
+            data = TensorWriteData(_chunk(piece), metadata.TensorProperties(piece.data.dtype), torch.Size(piece.shape))
+            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+        return dcp.SavePlan(items)
+
     def lookup_object(self, index: metadata.MetadataIndex) -> torch.Tensor:
-        return self.state_dict[index.fqn].by_offset[index.offset].data
+        return self.pieces[index].data
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.pieces = _by_index(pieces)
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata is not None
+        stored: Any = self.metadata.state_dict_metadata
+        reads = (create_read_items_for_chunk_list(x.name, stored[x.name], [_chunk(x)]) for x in self.pieces.values())
+        return dcp.LoadPlan([item for items in reads for item in items])
+
     def lookup_tensor(self, index: metadata.MetadataIndex) -> torch.Tensor:
-        return self.state_dict[index.fqn].by_offset[index.offset].data
-
-
-def _state_dict(pieces: Iterable[Piece]) -> dict[str, Any]:
-    state: dict[str, _Pieces] = defaultdict(_Pieces)
-    for piece in pieces:
-        state[piece.name].by_offset[torch.Size(piece.offset)] = piece
-    return dict(state)
+        return self.pieces[index].data
 
 
 def write_pieces(folder: Path, pieces: Iterable[Piece], group: Any) -> None:
     """Called by every rank of the group. Together their pieces must cover each tensor once."""
-    planner = _SavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-    dcp.save(_state_dict(pieces), storage_writer=writer, planner=planner, process_group=group)
+    dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), process_group=group)
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -94,7 +95,6 @@ class TensorReader(dcp.FileSystemReader):
         return self._metadata
 
     def fill(self, pieces: Iterable[Piece]) -> None:
-        planner = _LoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.load(_state_dict(pieces), storage_reader=self, planner=planner, no_dist=True)
+            dcp.load({}, storage_reader=self, planner=_LoadPlanner(pieces), no_dist=True)

@@ -4,14 +4,17 @@ import os
 import sys
 import time
 import warnings
+from importlib import import_module
+from pkgutil import iter_modules
 
 import typer
 
-from sksa_train.cli.train import train
+from sksa_train.cli import commands
 from sksa_train.errors import UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(train)
+for module in iter_modules(commands.__path__):
+    app.command()(getattr(import_module(f"{commands.__name__}.{module.name}"), module.name))
 
 
 @app.callback()

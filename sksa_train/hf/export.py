@@ -65,7 +65,7 @@ def _pieces_of(name: str, tensor: Tensor, vocab_size: int) -> Iterator[Piece]:
 def _write_weights(source: Source, folder: Path, dtype: torch.dtype) -> None:
     shapes = stored_shapes(source.config)
     shards = list(_shards(shapes, dtype))
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         tensors = {name: torch.zeros(shapes[name], dtype=dtype) for name in names}
         source.fill(piece for item in tensors.items() for piece in _pieces_of(*item, source.config.vocab_size))

@@ -10,9 +10,7 @@ from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
 
 
-def load_model(
-    source: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
-) -> CausalLM:
+def load_model(source: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> CausalLM:
     """An export, a run, a checkpoint, a KSA-format folder or a hub name, in eval mode."""
     return build_model(open_source(source), dtype, device)
 

@@ -137,7 +137,9 @@ def _read_summary_layers(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_indexer(defaults: Mapping[str, Any], keys: Mapping[str, str], given: Mapping[str, Any]) -> dict[str, Any]:
-    return {field: given[key] if key in given or field not in defaults else defaults[field] for field, key in keys.items()}
+    return {
+        field: given[key] if key in given or field not in defaults else defaults[field] for field, key in keys.items()
+    }
 
 
 def _mark_indexed(kinds: list[str], kind: str, key: str, given: Mapping[str, Any]) -> None:

@@ -115,7 +115,7 @@ class HuggingFaceSource:
         for path, in_file in by_file.items():
             with safe_open(path, "pt") as tensors:
                 for piece in in_file:
-                    piece.data.copy_(tensors.get_slice(piece.name)[piece.index])
+                    piece.data.copy_(tensors.get_slice(piece.name)[piece.slices])
 
 
 def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:

@@ -69,7 +69,11 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, run: Pass, notes: Notes) -> tuple[Tensor, Losses]:
         rows, losses = self._project(x, run), Losses()
-        out = self._attend_densely(rows.text, run, notes) if run.as_dense_model else self._attend(rows, run, notes, losses)
+        out = (
+            self._attend_densely(rows.text, run, notes)
+            if run.as_dense_model
+            else self._attend(rows, run, notes, losses)
+        )
         if rows.summaries:
             out = torch.cat([out, rows.summaries.output])
         out = self.o_proj(out.flatten(1))
@@ -167,7 +171,10 @@ class WindowedAttention(Attention):
         """A group is pooled by whoever holds its last chunk: the others are within that rank's reach."""
         scores, bias = [], None
         if self.pooling == "scalar":
-            scores, bias = [self.parts.enter(self.meta_pool_scorer(x))], self.parts.enter(self.meta_pool_position_bias)[:, None]
+            scores, bias = (
+                [self.parts.enter(self.meta_pool_scorer(x))],
+                self.parts.enter(self.meta_pool_position_bias)[:, None],
+            )
         elif self.pooling == "dimension_wise":
             scores, bias = [self.meta_pool_scorer(self.parts.enter(x))], self.meta_pool_position_bias
         reach = view.reach(recent)

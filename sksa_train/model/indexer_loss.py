@@ -28,7 +28,9 @@ class RouteQuality(NamedTuple):
     oracle_mass: float  # the same for the teacher's own top blocks
 
 
-def kl_loss(teacher: Teacher | None, indexer: Indexer, own: IndexerConfig, run: Pass, notes: Notes, parts: Parts) -> Tensor:
+def kl_loss(
+    teacher: Teacher | None, indexer: Indexer, own: IndexerConfig, run: Pass, notes: Notes, parts: Parts
+) -> Tensor:
     """The KL summed over rows. `teacher` has all heads; recompute needs none.
 
     The head mean comes before max pooling, so tensor-parallel ranks split the rows, not the heads.

@@ -23,7 +23,7 @@ def _batches(
     if routes is None:
         start, counts = candidate_hull(candidates, _DENSE_TILE)
         lo = tiled(candidates.origin, _DENSE_TILE)[..., None]
-        hi = lo + tiled(candidates.count, _DENSE_TILE)[..., None]
+        hi = lo + tiled(candidates.counts, _DENSE_TILE)[..., None]
         for index, (first, count) in enumerate(zip(start.tolist(), counts.tolist(), strict=True)):
             if count:
                 blocks = torch.arange(first, min(n_blocks, first + round_up(count, 64)))[None]

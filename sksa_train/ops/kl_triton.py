@@ -64,7 +64,7 @@ def _row_kl(
     entries: tuple[Tensor | None, ...]
     if unions.slots is None:
         top_k, lanes = 0, 256
-        entries = (None, dense_offsets(candidates, unions, tile), candidates.count.contiguous())
+        entries = (None, dense_offsets(candidates, unions, tile), candidates.counts.contiguous())
     else:
         top_k = unions.slots.shape[2]
         lanes, entries = min(256, padded_dim(top_k)), (unions.slots, None, None)

@@ -61,7 +61,7 @@ def padded_dim(size: int) -> int:
 
 @cache
 def _shared_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def settings_for(name: str, *operands: Tensor) -> Settings:

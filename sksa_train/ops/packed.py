@@ -83,6 +83,7 @@ def sparse_attention(
     if size > 1 and len(rows.key_ends) > 1:
         start, key, value = _align_sequences(rows, size, key, value)
 
+    span_end: Tensor | None
     if local_window:
         whole_blocks = (position - local_window + 1).clamp_(min=0) // block_size
         span_end = position + 1
@@ -203,7 +204,9 @@ def _indexer(query: Tensor, key: Tensor, weight: Tensor) -> Indexer:
 
 def _routes(indices: Tensor, query: Tensor) -> Tensor:
     _require(
-        indices.dim() == 3 and indices.shape[:2] == (len(query), 1) and indices.shape[2] > 0
+        indices.dim() == 3
+        and indices.shape[:2] == (len(query), 1)
+        and indices.shape[2] > 0
         and indices.dtype in (torch.int32, torch.int64),
         f"indices is {_describe(indices)}; it must be int32 [{len(query)}, 1, K]",
     )

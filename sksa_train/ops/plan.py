@@ -61,7 +61,7 @@ def tile_hull(lo: Tensor, hi: Tensor, tile: int) -> tuple[Tensor, Tensor]:
 
 
 def candidate_hull(candidates: Candidates, tile: int) -> tuple[Tensor, Tensor]:
-    return tile_hull(candidates.origin, candidates.origin + candidates.count, tile)
+    return tile_hull(candidates.origin, candidates.origin + candidates.counts, tile)
 
 
 def absolute_blocks(selection: Selection, rows: slice) -> Tensor:

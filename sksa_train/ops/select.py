@@ -17,5 +17,5 @@ def select_routes(
     """
     kernels = kernels_for(backend, indexer.query)
     if not len(indexer.query) or not len(indexer.key):
-        return candidates.count.new_full((len(indexer.query), top_k), -1)
+        return candidates.counts.new_full((len(indexer.query), top_k), -1)
     return kernels.select_blocks(indexer, candidates, top_k, sinks)

@@ -27,7 +27,7 @@ def merge_heads(scores: Tensor, weight: Tensor) -> Tensor:
 
 def _document_tiles(candidates: Candidates, top_k: int) -> Iterator[tuple[Tensor, int]]:
     """Rows that have a choice to make, in tiles that share an origin."""
-    rows = (candidates.count > top_k).nonzero()[:, 0]
+    rows = (candidates.counts > top_k).nonzero()[:, 0]
     origins, sizes = candidates.origin[rows].unique_consecutive(return_counts=True)
     for origin, document in zip(origins.tolist(), rows.split(sizes.tolist()), strict=True):
         for tile in document.split(_TILE):
@@ -52,9 +52,9 @@ def _top_ids(scores: np.ndarray, top_k: int) -> np.ndarray:
 
 def select_blocks(indexer: Indexer, candidates: Candidates, top_k: int, sinks: int) -> Tensor:
     ids = torch.arange(top_k, dtype=torch.int32)
-    routes = torch.where(ids < candidates.count[:, None], ids, -1)
+    routes = torch.where(ids < candidates.counts[:, None], ids, -1)
     for rows, origin in _document_tiles(candidates, top_k):
-        count = candidates.count[rows]
+        count = candidates.counts[rows]
         fewest, most = int(count.min()), int(count.max())
         query, weight = exact(indexer.query[rows])[None], exact(indexer.weight[rows])[None]
         # Few distinct widths, because oneDNN generates code for each.

@@ -37,7 +37,7 @@ def dense_width(candidates: Candidates, tile: int, n_blocks: int) -> int:
 def dense_offsets(candidates: Candidates, unions: Unions, tile: int) -> Tensor:
     """The slot of each row's first candidate in a union of candidates."""
     first = unions.blocks[:, :1].expand(-1, tile).flatten()[: len(candidates.origin)]
-    return (candidates.origin - first).masked_fill_(candidates.count == 0, 0)
+    return (candidates.origin - first).masked_fill_(candidates.counts == 0, 0)
 
 
 def index_scores(indexer: Indexer, rows: slice, unions: Unions, settings: Settings) -> Tensor:
@@ -61,7 +61,7 @@ def select_blocks(indexer: Indexer, candidates: Candidates, top_k: int, sinks: i
     indexer = prepared(indexer)
     n_rows, n_blocks = len(indexer.query), len(indexer.key)
     settings = settings_for("index_scores", indexer.query)
-    routes = candidates.count.new_full((n_rows, top_k), -1)
+    routes = candidates.counts.new_full((n_rows, top_k), -1)
     # With four lanes per route, few of the best scores share one and the bound is tight.
     lanes = min(_MAX_LANES, padded_dim(max(64, 4 * top_k)))
     rows_per_program = _MAX_LANES // lanes
@@ -73,7 +73,7 @@ def select_blocks(indexer: Indexer, candidates: Candidates, top_k: int, sinks: i
         launch(
             top_k_kernel,
             (ceil_div(len(scores), rows_per_program),),
-            *(scores, dense_offsets(slab, unions, settings.rows), slab.count.contiguous()),
+            *(scores, dense_offsets(slab, unions, settings.rows), slab.counts.contiguous()),
             *routes.new_empty(2, *scores.shape),
             *(routes[rows], *scores.shape),
             TOP_K=top_k,

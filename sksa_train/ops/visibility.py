@@ -6,17 +6,17 @@ from torch import Tensor
 
 
 class Candidates(NamedTuple):
-    """Row i may choose among blocks [origin[i], origin[i] + count[i]) of the key array.
+    """Row i may choose among blocks [origin[i], origin[i] + counts[i]) of the key array.
 
     Block g is keys [g * block_size, (g + 1) * block_size), and `block_size` is a power of two.
     """
 
     origin: Tensor  # [N] int32, the first block of the row's document
-    count: Tensor  # [N] int32
+    counts: Tensor  # [N] int32
     block_size: int = 1
 
     def take(self, rows: Tensor | slice) -> "Candidates":
-        return Candidates(self.origin[rows], self.count[rows], self.block_size)
+        return Candidates(self.origin[rows], self.counts[rows], self.block_size)
 
 
 class Selection(NamedTuple):

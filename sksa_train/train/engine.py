@@ -42,7 +42,7 @@ def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
 def pass_for(recipe: Recipe, stage: StagePlan, step: int, pack: Pack, mesh: Mesh, **options: Any) -> Pass:
     """The stage's training pass over this rank's rows of a pack; `options` change it."""
     losses = stage.spec.losses
-    settings = {
+    settings: dict[str, Any] = {
         "backend": recipe.backend,
         "sparse": stage.spec.attention == "sparse",
         "mix_coeff": stage.mix_coeff(step),
@@ -62,7 +62,10 @@ class Engine:
         self.dtype = compute_dtype(recipe, mesh.device)
         deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
         partition_at_once = deepspeed.zero.Init(
-            data_parallel_group=mesh.replicas, dtype=self.dtype, mem_efficient_linear=False, enabled=recipe.parallel.zero == 3
+            data_parallel_group=mesh.replicas,
+            dtype=self.dtype,
+            mem_efficient_linear=False,
+            enabled=recipe.parallel.zero == 3,
         )
         with partition_at_once, mesh.device:
             self.lm = CausalLM(stage.config, TensorParallelParts(mesh.tp, self.dtype), self.dtype)
@@ -139,7 +142,9 @@ class Engine:
         measures: Measures = {}
         self.deepspeed.eval()
         for pack in batch.packs:
-            run = pass_for(self.recipe, self.stage, step + 1, pack, self.mesh, sparse=sparse, kl=False, compress_loss=False)
+            run = pass_for(
+                self.recipe, self.stage, step + 1, pack, self.mesh, sparse=sparse, kl=False, compress_loss=False
+            )
             self.deepspeed(pack, Request(run, LossWeights(lm=1), batch.counts, True), measures)
         self.deepspeed.train()
         return self.totals(measures)["lm_loss"][0]

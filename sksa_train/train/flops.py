@@ -45,7 +45,11 @@ class Work:
 def _matrices(config: ModelConfig, group: str) -> dict[str, torch.Size]:
     shapes = parameter_shapes(config)
     shapes.setdefault("lm_head.weight", shapes.pop("model.embed_tokens.weight"))
-    return {n: shape for n, shape in shapes.items() if parameter_group(n) == group and n.endswith("weight") and len(shape) > 1}
+    return {
+        n: shape
+        for n, shape in shapes.items()
+        if parameter_group(n) == group and n.endswith("weight") and len(shape) > 1
+    }
 
 
 def _matrix_flops(stage: StagePlan, backward: bool, sparse: bool) -> float:

@@ -171,7 +171,9 @@ def _check_stage(spec: Stage, config: ModelConfig, seq_len: int, key: str) -> No
     if not any(losses.model_dump().values()):
         raise UserError(f"{key}.losses are all 0; give one a weight")
     if spec.warmup + spec.decay > spec.steps:
-        raise UserError(f"{key}: warmup + decay is {spec.warmup + spec.decay}, more than its {spec.steps} steps; lower them")
+        raise UserError(
+            f"{key}: warmup + decay is {spec.warmup + spec.decay}, more than its {spec.steps} steps; lower them"
+        )
     if spec.anneal_steps and not config.summary.mix_coeff:
         raise UserError(f"{key}.anneal_steps has nothing to anneal; set model.summary.mix_coeff, or remove it")
     if (spec.anneal_steps or 0) > spec.steps:

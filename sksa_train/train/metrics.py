@@ -69,7 +69,9 @@ def progress_line(line: Line, last_step: int) -> str:
 
 
 class Reporter:
-    def __init__(self, recipe: Recipe, run_id: str, resumed_step: int, last_step: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, recipe: Recipe, run_id: str, resumed_step: int, last_step: int, say: Callable[[str], None]
+    ) -> None:
         self.folder, self.last_step, self.say = Path(recipe.output_dir), last_step, say
         # Steps after the checkpoint will be trained and logged again.
         kept = self.folder / f"{METRICS}.partial"
@@ -80,7 +82,7 @@ class Reporter:
         if mode != "disabled":
             self._try_wandb(lambda: self._start_wandb(recipe, run_id, mode))
 
-    def _start_wandb(self, recipe: Recipe, run_id: str, mode: str) -> None:
+    def _start_wandb(self, recipe: Recipe, run_id: str, mode: Any) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 

@@ -18,9 +18,10 @@ def _as_weights(value: Any) -> Any:
     return {value: 1} if isinstance(value, str) else value
 
 
-_Int, _Float = Annotated[int, BeforeValidator(_not_a_flag)], Annotated[float, BeforeValidator(_not_a_flag)]
-Count, Natural = Annotated[_Int, Field(gt=0)], Annotated[_Int, Field(ge=0)]
-Positive, Weight = Annotated[_Float, Field(gt=0)], Annotated[_Float, Field(ge=0)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
+Weight = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
 Length = Annotated[Count, Field(le=MAX_POSITIONS)]
 Beta = Annotated[Weight, Field(lt=1)]
 Weights = Annotated[dict[str, Positive], Field(min_length=1), BeforeValidator(_as_weights)]

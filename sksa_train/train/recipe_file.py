@@ -167,7 +167,9 @@ def validated(schema: type[_Schema], tree: Mapping[str, Any], prefix: str = "") 
         raise UserError(f"{key.rstrip('.')}.{cause.key} {cause.problem}")
     if problem["type"] == "missing":
         raise UserError(f"{key} is missing; add it to the recipe")
-    raise UserError(f"{key} is {str(problem['input'])[:80]!r}; {cause or problem['msg'][0].lower() + problem['msg'][1:]}")
+    raise UserError(
+        f"{key} is {str(problem['input'])[:80]!r}; {cause or problem['msg'][0].lower() + problem['msg'][1:]}"
+    )
 
 
 def _keys_of(annotation: Any) -> Iterator[tuple[str, Any]]:

@@ -77,7 +77,9 @@ class Trainer:
         self.run_id = on_rank_zero(self._prepare_folder)
         self.batches = Batches(job, self.mesh.dp.rank(), self.mesh.dp.size())
         self.source, self.step = self._starting_point()
-        self.stop = cleanup.enter_context(StopRequests(self.folder / run_folder.STOP_FILE, self.recipe.time_limit_minutes))
+        self.stop = cleanup.enter_context(
+            StopRequests(self.folder / run_folder.STOP_FILE, self.recipe.time_limit_minutes)
+        )
         stage_ends = {stage.last_step for stage in job.stages}
         root = self.folder / run_folder.CHECKPOINTS
         self.writer = CheckpointWriter(root, host_group("checkpoints"), self.recipe.checkpoint.keep, stage_ends)
@@ -182,7 +184,7 @@ class Trainer:
             for (name, shape), new in groupby((p for p in pieces if p.name not in stored), lambda piece: piece[:2]):
                 value = initial_value(name, torch.Size(shape), stage.config, self.recipe.seed)
                 for piece in new:
-                    piece.data.copy_(value[piece.index])
+                    piece.data.copy_(value[piece.slices])
 
         engine = Engine(self.recipe, stage, mesh)
         engine.state.load_weights(fill)
@@ -196,7 +198,9 @@ class Trainer:
         stage, recipe, skipped = engine.stage, self.recipe, 0
         tokens, flops, since = 0, 0.0, time.perf_counter()
         for step, batch in self.batches.from_step(stage, self.step + 1):
-            evaluates = bool(recipe.data.held_out) and (step == stage.last_step or step % (recipe.eval.every or step + 1) == 0)
+            evaluates = bool(recipe.data.held_out) and (
+                step == stage.last_step or step % (recipe.eval.every or step + 1) == 0
+            )
             logs = evaluates or step % recipe.log.every == 0 or step in (stage.first_step, stage.last_step)
             update = engine.update(step, batch, measure=logs)
             self.step, tokens, flops = step, tokens + batch.counts.tokens, flops + batch.flops
@@ -210,8 +214,8 @@ class Trainer:
             if skipped == recipe.optimizer.max_skipped:
                 self.writer.wait()
                 raise UserError(
-                    f"the gradient was not finite in steps {step - skipped + 1} to {step}, so training stopped with its "
-                    "checkpoints intact; resume with a lower lr, or use `branch_from` with `data.skip`"
+                    f"the gradient was not finite in steps {step - skipped + 1} to {step}, so training stopped with "
+                    "its checkpoints intact; resume with a lower lr, or use `branch_from` with `data.skip`"
                 )
             reason = self.stop.agreed()
             if reason or step == last_step or (step % recipe.checkpoint.every == 0 and not skipped):
@@ -223,7 +227,9 @@ class Trainer:
     def _measure(self, engine: Engine, update: Update, tokens: int, flops: float, since: float) -> Line:
         line = {"step": self.step, "stage": engine.stage.name} | loss_values(engine.totals(update.measures))
         seconds = time.perf_counter() - since
-        peaks, memories = zip(*from_all_ranks((peak_flops(self.mesh.device, self.dtype), peak_memory(self.mesh.device))), strict=True)
+        peaks, memories = zip(
+            *from_all_ranks((peak_flops(self.mesh.device, self.dtype), peak_memory(self.mesh.device))), strict=True
+        )
         tokens_left = sum(
             max(0, stage.last_step - max(self.step, stage.first_step - 1)) * stage.batch_size * stage.seq_len
             for stage in self.job.stages

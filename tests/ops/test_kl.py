@@ -51,7 +51,9 @@ def test_block_teacher_normalises_over_the_window_too(pooling, sparse, backend, 
     target = by_block.amax(-1) if pooling == "max" else by_block.sum(-1)
     covered = mask[:, ::size] & (torch.arange(n // size) < count[:, None])
     exact = in_fp64(*indexer)
-    assert_same_with_gradients(loss, indexer, reference.row_kl(target, reference.index_scores(*exact), covered).sum(), exact)
+    assert_same_with_gradients(
+        loss, indexer, reference.row_kl(target, reference.index_scores(*exact), covered).sum(), exact
+    )
 
 
 @pytest.mark.parametrize(("pooling", "target"), [("max", [10, 3, 20, 6]), ("sum", [3, 1, 6, 2])])

@@ -10,7 +10,10 @@ from tests.ops.cases import Case, in_fp64, seeds_and_dtypes, skip_interpreted_bf
 
 def expected_routes(indexer, places, top_k, sinks=0):
     scores = reference.index_scores(*in_fp64(*indexer)).tolist()
-    return [reference.top_ids(row[start : start + t + 1], top_k, sinks) for row, (start, t) in zip(scores, places, strict=True)]
+    return [
+        reference.top_ids(row[start : start + t + 1], top_k, sinks)
+        for row, (start, t) in zip(scores, places, strict=True)
+    ]
 
 
 @seeds_and_dtypes(8)

@@ -36,6 +36,7 @@ VARIANTS = {
         "model.qk_norm=false",
         "model.mlp_bias=true",
         "model.summary.pooling=mean",
+        "stages.distill.train=[summary]",
         "model.dsa.local_window=3",
         "model.sksa={block_size: 8, qk_source: backbone, v_source: backbone, include_summary: true, budget: 24,"
         " local_window: 8, heads: 8, head_dim: 8, query_rank: 8, rope_dim: 0}",
@@ -101,8 +102,14 @@ def test_one_rank_trains_as_plain_pytorch_does(runs, corpus):
             lm.zero_grad()
             for pack in batch.packs:
                 view, sparse = View(pack.lengths, 8, torch.device("cpu")), stage.spec.attention == "sparse"
-                options = {"mix_coeff": stage.mix_coeff(step), "kl": losses.kl > 0, "compress_loss": losses.compress > 0}
-                Objective(lm)(pack, Request(Pass(view, sparse=sparse, **options), losses, batch.counts, False), {}).backward()
+                options = {
+                    "mix_coeff": stage.mix_coeff(step),
+                    "kl": losses.kl > 0,
+                    "compress_loss": losses.compress > 0,
+                }
+                Objective(lm)(
+                    pack, Request(Pass(view, sparse=sparse, **options), losses, batch.counts, False), {}
+                ).backward()
             for group in adam.param_groups:
                 group["lr"] = stage.lr(step)
             adam.step()
