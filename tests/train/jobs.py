@@ -19,8 +19,7 @@ from sksa_train.train.trainer import train
 
 ROOT = Path(__file__).parents[2]
 EVERY_KIND = str(Path(__file__).with_name("every_kind.yaml"))
-# Where a job differs from run to run, or with the layout.
-TIMINGS = ("tokens_per_s", "mfu", "memory_gib", "eta_s")
+LEFT_OUT_OF_CURVES = ("stage", "tokens_per_s", "mfu", "memory_gib", "eta_s")
 
 
 def train_here(recipe, *overrides):
@@ -71,7 +70,11 @@ def gradients(folder, step):
 
 
 def curve(folder):
-    return [{key: value for key, value in line.items() if key not in TIMINGS} for line in read_metrics(Path(folder))]
+    """The logged numbers that do not depend on the machine or the layout."""
+    return [
+        {key: value for key, value in line.items() if key not in LEFT_OUT_OF_CURVES}
+        for line in read_metrics(Path(folder))
+    ]
 
 
 def assert_tensors_close(actual, expected, tolerance=1e-4):
