@@ -15,7 +15,7 @@ model:
   vocab_size: 257
   hidden_size: 32
   intermediate_size: 64
-  num_hidden_layers: 2
+  num_hidden_layers: 3
   num_attention_heads: 4
   num_key_value_heads: 2
   head_dim: 8
@@ -26,21 +26,21 @@ model:
 stages:
   - {name: dense, steps: 3, lr: 1.0e-2}
   - name: distill
-    model: {layers: [ksa, full], summary: {mix_coeff: 1}}
+    model: {layers: [ksa, ksa, full], summary: {mix_coeff: 1}}
     train: [summary]
     losses: {lm: 1, distill_logits: 5, distill_attention: 5}
     steps: 2
     lr: 1.0e-3
   - {name: anneal, steps: 2, anneal_steps: 2, lr: 3.0e-3}
   - name: compress
-    model: {layers: [cksa, full]}
+    model: {layers: [cksa, cksa, full]}
     train: [pooling]
     losses: {lm: 1, compress: 5}
     steps: 2
     lr: 1.0e-3
   - {name: continue, steps: 3, lr: 3.0e-3}
   - name: warmup
-    model: {layers: [cksa, sksa]}
+    model: {layers: [cksa, cksa, sksa]}
     train: [indexer]
     losses: {kl: 1}
     steps: 4

@@ -15,7 +15,7 @@ from sksa_train.ops.kl import indexer_kl
 from sksa_train.ops.visibility import Indexer, Teacher
 
 _STRIPE = 128  # rows; whole tiles keep their neighbours, and short stripes even out the causal cost
-_SAMPLED_ROWS = 128
+_SAMPLED_PER_DOCUMENT = 64
 _ROWS_AT_ONCE = 8
 
 
@@ -56,12 +56,13 @@ def _my_rows(view: View, parts: Parts) -> Tensor | slice:
 
 @torch.no_grad()
 def route_quality(teacher: Teacher, indexer: Indexer, own: IndexerConfig, view: View) -> Tensor:
-    """`RouteQuality` as a tensor. The sample of rows does not depend on how they are sharded."""
+    """`RouteQuality` as a tensor. A sampled row stands for its stride, whatever the packing or sharding."""
     total = indexer.weight.new_zeros(len(RouteQuality._fields))
     size, sinks, n_chosen = own.block_size, own.sink_blocks, own.top_k - own.sink_blocks
     counts = candidate_counts(view.position, own)
-    stride = int(view.lengths.sum()) // _SAMPLED_ROWS | 1
-    sampled = np.flatnonzero(view.is_real & (counts >= own.top_k) & (view.token_index % stride == 0) & (n_chosen > 0))
+    strides = view.lengths[view.runs.document] // _SAMPLED_PER_DOCUMENT | 1
+    on_stride = view.position % strides[view.run] == 0
+    sampled = np.flatnonzero(view.is_real & (counts >= own.top_k) & on_stride & (n_chosen > 0))
     runs = view.run[sampled]
     for run in np.unique(runs):
         in_run = sampled[runs == run]
@@ -82,7 +83,8 @@ def route_quality(teacher: Teacher, indexer: Indexer, own: IndexerConfig, view: 
             scores = (indexer.weight[rows, :, None] * heads).sum(1)
             selected, best = (_top_mask(x.masked_fill(hidden, -torch.inf), n_chosen) for x in (scores, mass))
             hits = (selected * best).sum(1) / n_chosen
-            total += torch.stack([torch.ones_like(hits), hits, (mass * selected).sum(1), (mass * best).sum(1)]).sum(1)
+            per_row = torch.stack([torch.ones_like(hits), hits, (mass * selected).sum(1), (mass * best).sum(1)])
+            total += per_row.sum(1) * int(strides[run])
     return total
 
 

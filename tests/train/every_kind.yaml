@@ -19,7 +19,8 @@ model:
   initializer_range: 0.15
   attention_bias: true
   rope: {theta: 100}
-  layers: [cksa, sksa, ksa, dsa, full, dense]
+  # C-KSA is not first: there all summaries are alike, and the pooling scorer has no gradient.
+  layers: [ksa, sksa, cksa, dsa, full, dense]
   summary: {window_chunks: 1, group_size: 3, mix_coeff: 0.8}
   sksa: {budget: 16, local_window: 8, heads: 8, head_dim: 8, query_rank: 8, rope_dim: 4}
   dsa: {budget: 12, heads: 8, head_dim: 8, query_rank: 8, rope_dim: 4}

@@ -1,0 +1,107 @@
+"""One training step of our model, and of the dense `transformers` model of the same widths."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+import transformers
+
+from sksa_train.hf.write_config import write_config
+from sksa_train.model.config import ModelConfig, RopeConfig, SksaConfig, SummaryConfig
+from sksa_train.model.decoder import CausalLM
+from sksa_train.model.parameters import initial_value
+from sksa_train.model.passes import Pass
+from sksa_train.model.view import View
+from sksa_train.ops.lm_loss import IGNORE
+from sksa_train.train.batches import Counts, Pack
+from sksa_train.train.objective import Objective, Request
+from sksa_train.train.recipe import LossWeights
+
+# SmolLM2-135M's widths, 8 layers deep.
+SMALL = ModelConfig(
+    vocab_size=49152,
+    hidden_size=576,
+    intermediate_size=1536,
+    num_hidden_layers=8,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    head_dim=64,
+    max_position_embeddings=131072,
+    qk_norm=False,
+    tie_word_embeddings=True,
+    rms_norm_eps=1e-5,
+    rope=RopeConfig(theta=1e5),
+    layers="[cksa]*3+[sksa]",
+    summary=SummaryConfig(window_chunks=32, group_size=32),
+    sksa=SksaConfig(budget=256, local_window=256, head_dim=64, query_rank=128, rope_dim=32),
+)
+PUBLISHED_1_9B = ModelConfig(
+    vocab_size=151936,
+    hidden_size=2048,
+    intermediate_size=6144,
+    num_hidden_layers=24,
+    num_attention_heads=16,
+    num_key_value_heads=16,
+    head_dim=128,
+    max_position_embeddings=131072,
+    layers="[cksa]*3+[sksa]",
+    summary=SummaryConfig(window_chunks=128, group_size=128),
+)
+
+
+def new_model(config: ModelConfig, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> CausalLM:
+    with torch.device(device):
+        model = CausalLM(config, dtype=dtype)
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(initial_value(name, parameter.shape, config, seed=0))
+    return model
+
+
+def new_dense_model(
+    config: ModelConfig, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+) -> torch.nn.Module:
+    settings = transformers.AutoConfig.for_model(**write_config(replace(config, layers="dense")))
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(settings, dtype=dtype, attn_implementation="sdpa")
+
+
+def our_step(
+    model: CausalLM, tokens: np.ndarray, lengths: list[int], recompute: bool, warm_up: bool = False, lr: float = 1e-5
+) -> Callable[[], torch.Tensor]:
+    """Forward, backward and AdamW on packed documents: a sparse step, or the indexers' warm-up."""
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("indexer." in name or not warm_up)
+    adam = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr, fused=True)
+    config, device, sizes = model.config, model.lm_head.weight.device, np.array(lengths)
+    labels = np.roll(tokens, -1)
+    labels[sizes.cumsum() - 1] = IGNORE
+    kl_rows = {n: int(np.maximum(0, sizes - own.first_position_with(1)).sum()) for n, own in config.indexers.items()}
+    counts, weights = Counts(len(tokens), len(tokens) - len(lengths), kl_rows), LossWeights(lm=float(not warm_up), kl=1)
+
+    def step() -> torch.Tensor:
+        run = Pass(View(lengths, config.chunk_size, device), sparse=not warm_up, recompute=recompute, kl=True)
+        loss = Objective(model)(Pack(sizes, tokens, labels), Request(run, weights, counts, False), {})
+        loss.backward()
+        adam.step()
+        adam.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def dense_step(model: torch.nn.Module, tokens: np.ndarray, recompute: bool) -> Callable[[], torch.Tensor]:
+    """The same for one document, as `transformers` computes it."""
+    if recompute:
+        model.gradient_checkpointing_enable()
+    adam = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=True)
+    input_ids = torch.from_numpy(tokens)[None].to(model.device)
+
+    def step() -> torch.Tensor:
+        loss = model(input_ids, labels=input_ids, use_cache=False).loss
+        loss.backward()
+        adam.step()
+        adam.zero_grad()
+        return loss.detach()
+
+    return step
