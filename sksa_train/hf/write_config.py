@@ -34,11 +34,15 @@ def export_obstacle(config: ModelConfig) -> str | None:
     return None
 
 
+def is_stock(config: ModelConfig) -> bool:
+    """Whether it is plain Qwen3 or Llama. Stock Qwen3 has no MLP biases."""
+    return config.kinds == {"dense"} and not (config.qk_norm and config.mlp_bias)
+
+
 def write_config(config: ModelConfig) -> dict[str, Any]:
     file = {key: getattr(config, key) for key in BACKBONE_KEYS} | _rope_keys(config.rope)
     file |= {"hidden_act": "silu", "attention_dropout": 0.0, "use_cache": True, VERSION_KEY: FORMAT_VERSION}
-    # Stock Qwen3 has no MLP biases.
-    if config.kinds == {"dense"} and not (config.qk_norm and config.mlp_bias):
+    if is_stock(config):
         stock = "Qwen3" if file.pop("qk_norm") else "Llama"
         return file | {"model_type": stock.lower(), "architectures": [f"{stock}ForCausalLM"]}
     # A type of our own: stock Qwen3 code would load these weights and compute something else.
