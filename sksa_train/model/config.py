@@ -118,6 +118,10 @@ class IndexerConfig(Section):
     """r: the width of the query's bottleneck."""
     rope_dim: int = 64
     """R: dimensions of a head that are rotated; 0 for none."""
+    start: Literal["random", "backbone"] = "random"
+    """A new indexer's weights. `backbone` copies from its layer's queries and keys, and learns sooner."""
+    kl_on_sinks: bool = True
+    """If false the KL leaves out the sinks, which are selected anyway and hold most of the teacher's mass."""
 
     def __post_init__(self) -> None:
         self._require_positive("budget", "block_size", "heads", "query_rank")

@@ -42,7 +42,12 @@ def kl_loss(
         assert teacher is not None and teacher.lse is not None
         teacher = teacher._replace(query=teacher.query[rows], lse=teacher.lse[rows])
         routes = None if notes.routes is None else notes.routes[rows]
-        notes.kl = indexer_kl(teacher, mine, candidates_for(run.view, own).take(rows), routes, run.backend)
+        candidates = candidates_for(run.view, own).take(rows)
+        if not own.kl_on_sinks:
+            sinks = candidates.counts.clamp(max=own.sink_blocks)
+            candidates = candidates._replace(origin=candidates.origin + sinks, counts=candidates.counts - sinks)
+            routes = None if routes is None else (routes - own.sink_blocks).clamp(min=-1)
+        notes.kl = indexer_kl(teacher, mine, candidates, routes, run.backend)
     return parts.sum(notes.kl.attach(*mine))
 
 

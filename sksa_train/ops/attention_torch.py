@@ -10,8 +10,8 @@ from sksa_train.ops.visibility import Visibility
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-# Elements of gathered keys per call: enough to share among threads, few enough to stay in cache.
-_BATCH_ELEMENTS = 2**20
+# Elements of gathered keys, or of their mask, per call: enough to share among threads, few enough to stay in cache.
+_BATCH_ELEMENTS = 2**21
 
 
 def selection_tile(group: int) -> int:
@@ -68,7 +68,7 @@ class TorchAttention:
             self.unions = selected_unions(selection, tile, ceil_div(self.n_keys, self.block_size))
             widths = torch.cat([widths, self.unions.counts[:, None] * self.block_size], 1)
         self.widths = widths
-        self.budget = _BATCH_ELEMENTS // key[0].numel()
+        self.budget = _BATCH_ELEMENTS // max(key[0].numel(), tile * self.group)
 
     def _batches(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Rows, the keys [tiles, U] that they read, and the mask [tiles, 1, tile * group, U]."""

@@ -1,6 +1,7 @@
 """Reading a recipe: YAML, the recipes that it extends, and dotted overrides."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -38,6 +39,13 @@ class _Loader(yaml.SafeLoader):
     """Refuses duplicate keys, and documents that nest or expand without bound."""
 
     depth = nodes = 0
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        """Leaves to the schema what YAML 1.1 would guess at: 010 is not 8, and 1.10 can name a folder."""
+        tag = super().resolve(kind, value, implicit)
+        is_plain_integer = tag.endswith(":int") and re.fullmatch(r"-?(0|[1-9]\d{0,17})", value)
+        guessed = tag.endswith((":int", ":float", ":timestamp")) and not is_plain_integer
+        return self.DEFAULT_SCALAR_TAG if guessed else tag
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
@@ -120,12 +128,10 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
     *parents, last = path = key.split(".")
     if not equals or not all(path) or len(path) > MAX_DEPTH:
         raise UserError(f"{override[:80]!r} is not an override; write key=value, such as parallel.cp=2")
-    try:
-        value = _parse(text, key)
-    except UserError:
-        if not text.startswith("[") or len(text) > MAX_BYTES:
-            raise
-        value = text  # a layer pattern, such as [cksa]*3+[sksa]
+    # Anything but a list, a section, a quoted string or one word is text: a name, or a layer pattern.
+    is_pattern = re.search(r"\]\s*[*+]", text) and text.startswith("[")
+    is_yaml = re.fullmatch(r"[\w~-]*|[\[{'\"].*", text, re.DOTALL) and not is_pattern
+    value = _parse(text, key) if is_yaml else text
     nodes: list[Any] = [tree]
     for part in parents:
         nodes = [child for node in nodes for child in _children(node, part, key)]

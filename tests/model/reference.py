@@ -1,0 +1,162 @@
+"""The whole model in fp64, one document at a time, written row by row from the published method.
+
+Summary rows are interleaved with the text, nothing is padded, and every mask is dense.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from tests.ops import reference as ops
+
+
+def turn(x, positions, theta, interleaved=False):
+    half = x.shape[-1] // 2
+    angle = torch.tensor(positions).double()[:, None, None] * theta ** (-torch.arange(half).double() / max(1, half))
+    pairs = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
+    z = torch.complex(*pairs) * torch.polar(torch.ones_like(angle), angle)
+    return torch.view_as_real(z).flatten(-2) if interleaved else torch.cat([z.real, z.imag], -1)
+
+
+class Reference:
+    def __init__(self, config, weights):
+        self.config, self.weights, self.prefix = config, weights, ""
+        self.theta = config.rope.theta
+
+    def linear(self, name, x):
+        return F.linear(x, self.weights[f"{self.prefix}{name}.weight"], self.weights.get(f"{self.prefix}{name}.bias"))
+
+    def norm(self, name, x):
+        weight = self.weights.get(f"{self.prefix}{name}.weight")
+        return (
+            x if weight is None else x * (x.square().mean(-1, keepdim=True) + self.config.rms_norm_eps).rsqrt() * weight
+        )
+
+    def heads(self, name, x, norm=None):
+        return self.norm(norm, self.linear(name, x).unflatten(-1, (-1, self.config.head_dim)))
+
+    def __call__(self, tokens, sparse):
+        """Logits, and per indexed layer its routes and the sum of its rows' KL."""
+        config, chunk = self.config, self.config.chunk_size
+        self.text, self.summaries, self.positions = [], [], []
+        for t in range(len(tokens)):
+            self.text.append(len(self.positions))
+            self.positions.append(t)
+            if config.has_summaries and t % chunk == chunk - 1:
+                self.summaries.append(len(self.positions))
+                self.positions.append(t)
+        table = self.weights["model.embed_tokens.weight"]
+        rows = [table[tokens[t]] for t in self.positions]
+        for row in self.summaries:
+            rows[row] = self.weights["model.summary_embedding"]
+        hidden, routes, kl = torch.stack(rows), {}, {}
+        for index, layer in enumerate(config.layer_specs):
+            self.prefix = f"model.layers.{index}."
+            out, *indexed = self.attention(self.norm("input_layernorm", hidden), layer, sparse)
+            if indexed:
+                routes[index], kl[index] = indexed
+            hidden = hidden + self.linear("self_attn.o_proj", out.flatten(1))
+            x = self.norm("post_attention_layernorm", hidden)
+            hidden = hidden + self.linear(
+                "mlp.down_proj", F.silu(self.linear("mlp.gate_proj", x)) * self.linear("mlp.up_proj", x)
+            )
+        self.prefix = ""
+        return self.norm("model.norm", hidden[self.text]) @ self.weights.get("lm_head.weight", table).T, routes, kl
+
+    def attention(self, x, layer, sparse):
+        text, summaries, chunk, size = self.text, self.summaries, self.config.chunk_size, layer.group_size
+        projected = []
+        for name in "qkv":
+            y = self.heads(f"self_attn.{name}_proj", x, f"self_attn.{name}_norm")
+            if mix := self.config.summary.mix_coeff:
+                own = self.heads(f"self_attn.{name}_proj_summary", x, f"self_attn.{name}_norm")
+                share = torch.tensor([mix * (row in summaries) for row in range(len(x))], dtype=x.dtype)[:, None, None]
+                y = share * own + (1 - share) * y
+            projected.append(y)
+        q, plain_k, v = projected
+        q, k = (turn(y, self.positions, self.theta) for y in (q, plain_k))
+        for g in range(len(summaries) // size if size > 1 else 0):
+            meta_k, meta_v = self.pool(*(y[summaries[g * size : (g + 1) * size]] for y in (x, plain_k, v)))
+            k, v = torch.cat([k, turn(meta_k, [(g + 1) * size * chunk - 1], self.theta)]), torch.cat([v, meta_v])
+        bias = (torch.arange(len(k)) >= len(x)).double() * math.log(size) * self.config.summary.mass_correction
+
+        mask = torch.zeros(len(x), len(k), dtype=torch.bool)
+        for c, row in enumerate(summaries):
+            mask[row, row - chunk : row + 1] = True
+            assert text[c * chunk] == row - chunk
+        for t, row in enumerate(text):
+            w = 0 if layer.window_chunks is None else max(0, t // chunk - layer.window_chunks)
+            m = w // size if size > 1 else 0
+            mask[row, text[w * chunk : t + 1] + summaries[m * size : w] + list(range(len(x), len(x) + m))] = True
+        out = ops.attention(q, k, v, mask, bias=bias)
+        if not (own := layer.indexer):
+            return (out,)
+
+        if layer.kind == "dsa":
+            scores = self.token_scores(x.detach()[text], own)
+        else:
+            scores = self.block_scores(x.detach(), v.detach(), out.detach(), own)
+        block, covered, routes = own.block_size, torch.zeros(scores.shape, dtype=torch.bool), []
+        for t, row in enumerate(text):
+            n = max(0, t - own.local_window + 1) // block
+            routes.append(ops.top_ids(scores[t, :n].tolist(), own.top_k, own.sink_blocks))
+            kept = [b for b in range(n) if b in routes[-1] or not sparse]
+            covered[t, kept] = True
+            mask[row, [text[i] for i in range(n * block) if i // block not in kept]] = False
+        attention = ops.probabilities(q, k, mask).detach().mean(0)[text][:, text]
+        by_block = attention[:, : scores.shape[1] * block].unflatten(1, (-1, block))
+        target = by_block.amax(-1) if own.teacher_pooling == "max" else by_block.sum(-1)
+        return ops.attention(q, k, v, mask), routes, ops.row_kl(target, scores, covered).sum()
+
+    def pool(self, x, k, v):
+        logits = torch.zeros(len(x), 1, dtype=x.dtype)
+        if self.config.summary.pooling != "mean":
+            bias = self.weights[f"{self.prefix}self_attn.meta_pool_position_bias"]
+            logits = self.linear("self_attn.meta_pool_scorer", x) + bias.view(len(x), -1)
+        return ((logits.softmax(0) * y.flatten(1)).sum(0).view_as(y[:1]) for y in (k, v))
+
+    def token_scores(self, x, own):
+        name, width, at = "self_attn.indexer", own.rope_dim, range(len(x))
+        query = self.linear(f"{name}.wq_b", self.norm(f"{name}.q_norm", self.linear(f"{name}.wq_a", x)))
+        scale, shift = (self.weights[f"{self.prefix}{name}.k_norm.{part}"] for part in ("weight", "bias"))
+        key = F.layer_norm(self.linear(f"{name}.wk", x), scale.shape, scale, shift, 1e-6)
+        query, key = (y.unflatten(1, (-1, own.head_dim)) for y in (query, key))
+        query, key = (
+            torch.cat([turn(y[..., :width], at, self.theta, own.rope_interleaved), y[..., width:]], -1)
+            for y in (query, key)
+        )
+        weight = self.linear(f"{name}.weights_proj", x) / math.sqrt(own.heads)
+        return ops.index_scores(query / math.sqrt(own.head_dim), key[:, 0], weight)
+
+    def block_scores(self, x, v, out, own):
+        name, size, chunk = "self_attn.sksa_indexer", own.block_size, self.config.chunk_size
+        vectors = []
+        for b in range(len(self.summaries) * chunk // size):
+            s = self.summaries[b * size // chunk]
+            if own.qk_source == "backbone":
+                vectors.append(x[s] if own.key_source == "input_summary" else out[s].flatten())
+                continue
+            members = self.text[b * size : (b + 1) * size] + [s] * (size == chunk and own.include_summary)
+            q, k = (
+                turn(
+                    self.heads(f"{name}.chunk_{y}_proj", x[rows], f"{name}.chunk_{y}_norm"),
+                    [self.positions[r] for r in rows],
+                    self.theta,
+                )
+                for y, rows in (("q", [s]), ("k", members))
+            )
+            values = v[members] if own.v_source == "backbone" else self.heads(f"{name}.chunk_v_proj", x[members])
+            vectors.append(ops.attention(q, k, values, torch.ones(1, len(members), dtype=torch.bool)).flatten())
+        if not vectors:
+            return x.new_zeros(len(self.text), 0)
+
+        def rotated(y, positions):
+            y, cut = y.unflatten(1, (-1, own.head_dim)), own.head_dim - own.rope_dim
+            return torch.cat([y[..., :cut], turn(y[..., cut:], positions, self.theta)], -1)
+
+        x = x[self.text]
+        query = rotated(self.linear(f"{name}.query_up_proj", self.linear(f"{name}.query_down_proj", x)), range(len(x)))
+        key = rotated(self.linear(f"{name}.key_proj", torch.stack(vectors)), range(size - 1, len(vectors) * size, size))
+        weight = self.linear(f"{name}.head_weight_proj", x) / math.sqrt(own.heads)
+        return ops.index_scores(query / math.sqrt(own.head_dim), key[:, 0], weight)

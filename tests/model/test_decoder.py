@@ -1,0 +1,163 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sksa_train.model import attention, indexer_loss
+from sksa_train.model.config import DsaConfig, ModelConfig, RopeConfig, SksaConfig, SummaryConfig
+from sksa_train.model.decoder import CausalLM
+from sksa_train.model.passes import Pass
+from sksa_train.model.view import View
+from sksa_train.ops.lm_loss import IGNORE
+from tests.model.reference import Reference
+from tests.ops.cases import assert_close
+
+INDEXER = {"heads": 8, "head_dim": 8, "query_rank": 6, "rope_dim": 4}
+SKSA = SksaConfig(budget=16, local_window=9, **INDEXER)
+BASE = ModelConfig(
+    vocab_size=50,
+    hidden_size=20,
+    intermediate_size=24,
+    num_hidden_layers=3,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=6,
+    max_position_embeddings=256,
+    rope=RopeConfig(theta=100),
+    layers=("ksa", "sksa", "cksa"),
+    summary=SummaryConfig(window_chunks=1, group_size=3),
+    sksa=SKSA,
+    dsa=DsaConfig(budget=9, **INDEXER),
+)
+WHOLE_CHUNKS = replace(SKSA, block_size=8, budget=24, local_window=3, include_summary=True)
+FROM_BACKBONE = replace(WHOLE_CHUNKS, qk_source="backbone", v_source="backbone")
+CONFIGS = {
+    "published": BASE,
+    "own summary projections": replace(BASE, summary=replace(BASE.summary, mix_coeff=0.3), attention_bias=True),
+    "scalar pooling, block 2": replace(
+        BASE,
+        summary=SummaryConfig(window_chunks=(2, 0, 0), group_size=2, pooling="scalar", mass_correction=False),
+        sksa=replace(SKSA, block_size=2, v_source="backbone", teacher_pooling="sum", sink_tokens=0),
+    ),
+    "mean pooling, summary included": replace(BASE, summary=replace(BASE.summary, pooling="mean"), sksa=WHOLE_CHUNKS),
+    "backbone keys": replace(BASE, sksa=FROM_BACKBONE, tie_word_embeddings=True),
+    "input summary": replace(BASE, sksa=replace(FROM_BACKBONE, key_source="input_summary", rope_dim=0)),
+    "dsa": replace(BASE, layers=("dsa", "dense", "dsa"), qk_norm=False, mlp_bias=True),
+    "dsa beside summaries": replace(
+        BASE,
+        layers=("full", "dsa", "ksa"),
+        dsa=replace(BASE.dsa, rope_interleaved=True, local_window=4, sink_tokens=2),
+    ),
+}
+LENGTHS = [85, 1, 8, 43]
+
+
+def random_model(config, device="cpu"):
+    torch.manual_seed(0)
+    model = CausalLM(config)
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(float(name.endswith("norm.weight")), 0.25)
+    return model.to(device)
+
+
+def random_tokens(seed=0):
+    return np.random.default_rng(seed).integers(0, 50, sum(LENGTHS))
+
+
+def run_pack(model, tokens, lengths=LENGTHS, **options):
+    """Summed cross-entropy against the tokens reversed, KL per layer, and the layers' notes."""
+    view = View(lengths, model.config.chunk_size, model.lm_head.weight.device)
+    notes = model.model.new_notes()
+    hidden, losses = model.model(view.pick(tokens, 0), Pass(view, kl=True, **options), notes)
+    result = model.lm_head(hidden, view.pick(tokens[::-1], IGNORE))
+    kl = {layer: sums["kl"] for layer, sums in enumerate(losses) if sums}
+    return result, kl, [x.routes[view.is_real] if x.routes is not None else None for x in notes]
+
+
+@pytest.mark.parametrize("sparse", [True, False], ids=["sparse", "warm-up"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_losses_routes_and_every_gradient_match_the_reference(name, sparse, backend, device):
+    if backend == "triton" and device.type == "cpu" and name not in ("published", "dsa beside summaries"):
+        pytest.skip("these variants reach the kernels no differently")
+    model, tokens = random_model(CONFIGS[name], device), random_tokens()
+    result, kl, routes = run_pack(model, tokens, sparse=sparse, backend=backend, recompute=sparse)
+    (result.weighted + sum(kl.values())).backward()
+
+    weights = {key: value.detach().cpu().double().requires_grad_() for key, value in model.named_parameters()}
+    documents = [Reference(model.config, weights)(x, sparse) for x in np.split(tokens, np.cumsum(LENGTHS)[:-1])]
+    logits = torch.cat([document[0] for document in documents])
+    expected = F.cross_entropy(logits, torch.tensor(tokens[::-1].copy()), reduction="sum")
+    assert_close(result.weighted, expected)
+    for layer, value in kl.items():
+        expected_kl = sum(document[2][layer] for document in documents)
+        assert_close(value, expected_kl)
+        assert not sparse or routes[layer].tolist() == [row for document in documents for row in document[1][layer]]
+        expected = expected + expected_kl
+    expected.backward()
+    for key, parameter in model.named_parameters():
+        # Nothing reads the last layer's summaries, so their queries alone have no gradient.
+        assert weights[key].grad.abs().max() > 1e-4 or "2.self_attn.q_proj_summary" in key
+        assert_close(parameter.grad, weights[key].grad)
+
+
+@pytest.mark.parametrize("name", ["published", "backbone keys", "dsa"])
+def test_kl_reaches_only_the_indexers_and_the_lm_loss_all_else(name):
+    model = random_model(CONFIGS[name])
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    result, kl, _ = run_pack(model, random_tokens())
+    for loss, for_indexers in ((result.weighted, False), (sum(kl.values()), True)):
+        gradients = torch.autograd.grad(loss, parameters, allow_unused=True, retain_graph=True)
+        assert [g is not None for g in gradients] == [("indexer." in name) == for_indexers for name in names]
+
+
+def test_editing_one_document_changes_no_other():
+    model, tokens = random_model(BASE), random_tokens()
+    edited = np.r_[tokens[:85][::-1], tokens[85:]]
+    view = View(LENGTHS, 8, torch.device("cpu"))
+    others = view.token_index >= 85
+    outputs = []
+    for pack in (tokens, edited):
+        notes = model.model.new_notes()
+        outputs.append((model.model(view.pick(pack, 0), Pass(view), notes)[0], notes[1].routes))
+    assert not torch.allclose(outputs[0][0][~others], outputs[1][0][~others])
+    for before, after in zip(*outputs, strict=True):
+        torch.testing.assert_close(before[others], after[others])
+
+
+def test_recompute_selects_and_computes_the_kl_once_per_forward(monkeypatch):
+    """Also when two forwards come before their backwards."""
+    calls = []
+    for module, name in ((attention, "select_routes"), (indexer_loss, "indexer_kl")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, real=real, name=name: calls.append(name) or real(*args))
+    gradients = []
+    for recompute in (False, True):
+        model = random_model(BASE)
+        passes = [run_pack(model, random_tokens(seed), recompute=recompute) for seed in (0, 1)]
+        for result, kl, _ in passes:
+            (result.weighted + kl[1]).backward()
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    assert calls == ["select_routes", "indexer_kl"] * 4
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_warm_up_runs_attention_once_and_no_backbone_backward(monkeypatch):
+    model, calls, real = random_model(BASE), [], attention.attend
+    monkeypatch.setattr(attention, "attend", lambda *args: calls.append(real(*args)) or calls[-1])
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("indexer." in name)
+    _, kl, _ = run_pack(model, random_tokens(), sparse=False, recompute=True)
+    kl[1].backward()
+    assert [attended.out.requires_grad for attended in calls] == [False] * 3
+
+
+def test_a_budget_that_covers_the_document_is_dense_attention():
+    model = random_model(
+        replace(BASE, layers=("dsa", "sksa", "full"), dsa=replace(BASE.dsa, budget=40), sksa=replace(SKSA, budget=32))
+    )
+    input_ids = torch.from_numpy(random_tokens()[:120]).view(2, 60)
+    sparse, dense = (model(input_ids, sparse=flag).logits for flag in (True, False))
+    torch.testing.assert_close(sparse[:, :40], dense[:, :40])
+    assert not torch.allclose(sparse[:, 40:], dense[:, 40:], atol=1e-3)

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from sksa_train.model.config import SksaConfig
+from sksa_train.model.indexer_loss import RouteQuality, route_quality
+from sksa_train.model.view import View
+from sksa_train.ops.visibility import Indexer, Teacher
+
+
+def test_worked_example():
+    own = SksaConfig(block_size=2, budget=10, sink_tokens=2, local_window=4)
+    view, ones = View([13], 4, torch.device("cpu")), torch.ones(16, 1, 1)
+    attention = torch.tensor([10, 2, 1, 3, 20, 4, 2, 6, 9, 9, 9, 9, 9, 9, 9, 9.0])
+    teacher = Teacher(ones, attention.log().view(16, 1, 1), None, 1.0)
+    indexer = Indexer(ones, torch.tensor([0, 0.2, 0.5, 0.9, 5, 5, 5, 5]).view(8, 1), ones[:, 0])
+    assert not route_quality(teacher, indexer, own, view).any()
+
+    own = SksaConfig(block_size=2, budget=6, sink_tokens=2, local_window=4)
+    rows, *sums = RouteQuality(*route_quality(teacher, indexer, own, view).tolist())
+    # Queries 9 and 10 must take blocks 1 and 2. Queries 11 and 12 take 2 and 3 of (3, 20, 6): the best two.
+    assert (rows, *sums) == pytest.approx((4, 4, 2 + 2 * 26 / 29, 2 + 2 * 26 / 29))
+    indexer.key[1] = 0.7  # now they take blocks 1 and 3
+    sums = RouteQuality(*route_quality(teacher, indexer, own, view).tolist())
+    assert sums == pytest.approx((4, 2 + 2 * 0.5, 2 + 2 * 9 / 29, 2 + 2 * 26 / 29))

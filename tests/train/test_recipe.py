@@ -1,0 +1,145 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sksa_train.errors import UserError
+from sksa_train.train.job import plan_job
+from sksa_train.train.recipe_file import BUNDLED, load_recipe
+from tests.train.jobs import train_here
+
+SMOKE = (BUNDLED / "smoke.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("paralel.cp=2", "paralel is not a recipe key; did you mean `parallel`"),
+        ("parallel.pp=2", "parallel.pp is not a recipe key"),
+        ("stages.sparse.losses.k1=1", "stages.sparse.losses.k1 is not a recipe key"),
+        ("model.sksa.budgit=8", "model.sksa.budgit is not a recipe key; did you mean `budget`"),
+        ("stages.warmup.model.hiden_size=8", "stages.warmup.model.hiden_size is not .* `hidden_size`"),
+        ("stages.warm.steps=1", "there is no `warm`; use one of dense, distill"),
+        ("seq_len", "write key=value"),
+        ("seq_len.x=1", "seq_len is not a section"),
+        ("backend=cuda", "backend is 'cuda'; input should be 'auto', 'triton' or 'torch'"),
+        ("stages.0.lr=fast", "stages.dense.lr is 'fast'; input should be a valid number"),
+        ("stages.0.lr=nan", "stages.dense.lr is 'nan'"),
+        ("batch_size=yes", "batch_size is 'True'; use a number"),
+        ("model.vocab_size=null", "model.vocab_size is 'None'"),
+        ("model.head_dim=7", "model.head_dim is 7; use an even size"),
+        ("model.sksa.budget=30", "model.sksa.budget is 30; use a multiple of 4"),
+        ("model.sksa.qk_source=backbone", "model.sksa.v_source is 'independent'; that needs qk_source"),
+        ("model.sksa.local_window=4", "sksa.local_window is 4; below 8 an index key would depend on later tokens"),
+        ("model.layers=[dense]*2", "model.layers has 2 entries for 3 layers"),
+        ("model.layers=mla", "model.layers names the kind 'mla'; use dense, full"),
+        ("model.sksa.local_window=128", "stages.warmup: at seq_len 128 no query has two blocks"),
+        ("stages.warmup.model.hidden_size=64", "stages.warmup: the `model` settings turn lm_head.weight from"),
+        ("stages.dense.attention=sparse", "stages.dense.attention needs an sksa or dsa layer"),
+        ("stages.warmup.train=[backbone]", "stages.warmup.train lists backbone, which no loss reaches"),
+        ("stages.sparse.train=[backbone]", "stages.sparse.losses.kl trains only the indexer"),
+        ("stages.sparse.warmup=9", "stages.sparse: warmup . decay is 9, more than its 4 steps"),
+        ("stages.*.name=a", "stages.a appears twice"),
+        ("stages.*.steps=0", "every stage has `steps: 0`"),
+        ("seq_len=100", r"seq_len is 100; use a multiple of model.summary.chunk_size \(8\)"),
+        ("parallel.cp=2", "parallel.tp x parallel.cp is 1 x 2, .* launch a multiple of 2"),
+        ("micro_batch_size=4", "batch_size is 2 in stage dense, .* use a multiple of 4"),
+        ("data.train=nowhere/books", "data.train: .*nowhere/books.* `sksa-train prepare`"),
+        ("tokenizer=null", "data.train is built-in text, which needs a `tokenizer`"),
+        ("model.vocab_size=200", "tokenizer has 257 tokens but model.vocab_size is 200"),
+        ("init=/", "init: / is not a run, a checkpoint or a folder with a config.json"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(overrides, message, tmp_path):
+    with pytest.raises(UserError, match=message) as error:
+        train_here("smoke", f"output_dir={tmp_path / 'run'}", *overrides.split())
+    assert "\n" not in str(error.value)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "world_size", "message"),
+    [
+        (["parallel.tp=4"], 4, r"parallel.tp is 4, which does not divide model.num_key_value_heads \(2\)"),
+        ([], 4, "4 data-parallel rank.* or raise parallel.cp"),
+    ],
+)
+def test_a_layout_that_does_not_fit(overrides, world_size, message):
+    with pytest.raises(UserError, match=message):
+        plan_job(load_recipe("smoke", overrides)).data_parallel_size(world_size)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SMOKE.replace("\n", "\r\n").encode("utf-8-sig"),
+        SMOKE.encode("utf-16"),
+        SMOKE.replace("1.0e-2", "1e-2").rstrip().encode(),
+        b"extends: smoke",
+    ],
+    ids=["windows", "utf-16", "1e-2", "extends"],
+)
+def test_other_spellings_of_the_same_recipe(content, tmp_path):
+    (tmp_path / "mine.yaml").write_bytes(content)
+    assert load_recipe(str(tmp_path / "mine.yaml")) == load_recipe("smoke")
+
+
+ALIAS_BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (SMOKE + "seq_len: 64\n", "line .* repeats the key `seq_len`"),
+        ("seq_len: 8\n\tseed: 1", "line 2: not valid YAML"),
+        ("", "must hold `key: value` lines"),
+        ("seed: 1", "is missing; add it"),
+        ("extends: mine.yaml", "goes round in a circle"),
+        ("extends: absent", "no recipe at 'absent'; name a YAML file or one of: .*smoke"),
+        ("a: !!python/name:print", "not valid YAML"),
+        ("a: " + "[" * 9999, "nests deeper"),
+        ("a: &a [*a]", "more than 50000 values"),
+        (ALIAS_BOMB, "more than 50000 values"),
+        ("#" * 300_000, "too large for a recipe"),
+        ("seed: caf\udce9", "save it as UTF-8"),
+    ],
+    ids=lambda value: ascii(value[:16]),
+)
+def test_a_bad_file(content, message, tmp_path):
+    (tmp_path / "mine.yaml").write_text(content, errors="surrogateescape")
+    with pytest.raises(UserError, match=message):
+        load_recipe(str(tmp_path / "mine.yaml"))
+
+
+def test_overrides_reach_stages_by_name_index_and_all():
+    overrides = [
+        "stages.*.lr=0.5",
+        "stages.warmup.steps=9",
+        "stages.0.steps=7",
+        "output_dir=007",
+        "data.train=2024-01-01",
+    ]
+    recipe = load_recipe("smoke", [*overrides, "wandb.name=a: b #1", "stop_after=010"])
+    assert {stage.lr for stage in recipe.stages} == {0.5}
+    assert [stage.steps for stage in recipe.stages] == [7, 2, 2, 2, 3, 9, 4]
+    assert (recipe.output_dir, recipe.data.train, recipe.wandb.name) == ("007", {"2024-01-01": 1}, "a: b #1")
+    assert recipe.stop_after == 10
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from(["stages", "model", "data", "train", "*", "0", "sparse", "lr", "layers", ""]), max_size=4),
+    st.text("[]{}:,*&!-1e. a'\"~#", max_size=8),
+)
+def test_any_override_is_applied_or_refused_with_a_message(path, value):
+    try:
+        recipe = load_recipe("smoke", [f"{'.'.join(path)}={value}"])
+    except UserError as error:
+        assert str(error)
+    else:
+        assert recipe.stages
+
+
+def test_the_schedule_rises_holds_and_falls():
+    changes = "{name: only, steps: 10, lr: 1, warmup: 4, start_lr: 0.2, decay: 4, min_lr: 0.6}"
+    (stage,) = plan_job(load_recipe("smoke", [f"stages=[{changes}]"])).stages
+    assert [stage.lr(step) for step in range(1, 11)] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1, 1, 1, 0.9, 0.8, 0.7])
