@@ -4,8 +4,8 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from sksa_train.data.corpus import write_corpus
-from sksa_train.data.tokenizer import encode_documents
+from sksa_train.data.corpus import write_batches
+from sksa_train.data.tokenizer import Encoder
 
 BUILTIN = ("python_stdlib", "python_stdlib_held_out")
 _HOLD_OUT_EVERY = 12
@@ -18,4 +18,4 @@ def builtin_files(name: str) -> list[Path]:
 
 def prepare_builtin(name: str, tokenizer: Any, prefix: Path) -> None:
     texts = [path.read_text(encoding="utf-8") for path in builtin_files(name)]
-    write_corpus(prefix, encode_documents(tokenizer, texts), len(tokenizer))
+    write_batches(prefix, [Encoder(tokenizer)(texts)], len(tokenizer), tokenizer)

@@ -2,17 +2,19 @@
 
 A corpus is an endless row of slots: its documents, reshuffled each epoch and each padded to whole
 chunks. A sample is a stretch of that row; a document that it cuts goes on in the next sample.
+A flat file has no documents, so its samples are windows of the file, reshuffled each epoch.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from sksa_train.data.corpus import Corpus
-from sksa_train.errors import UserError
 
 NO_TARGET = -100
 
@@ -33,22 +35,32 @@ class Sample(NamedTuple):
 
     @property
     def n_targets(self) -> int:
-        return int(self.sizes.sum() - self.ends_document.sum())
+        if self.corpus.loss_mask is None:
+            return int(self.sizes.sum() - self.ends_document.sum())
+        return int(self._has_target(self._places()).sum())
+
+    def _places(self) -> np.ndarray:
+        ends = np.cumsum(self.sizes)
+        return np.arange(ends[-1]) + np.repeat(self.starts - (ends - self.sizes), self.sizes)
+
+    def _has_target(self, places: np.ndarray) -> np.ndarray:
+        mask = self.corpus.loss_mask
+        has_target = np.ones(len(places), bool) if mask is None else mask.take(places + 1, mode="clip") != 0
+        has_target[np.cumsum(self.sizes)[self.ends_document] - 1] = False
+        return has_target
 
     def read(self, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and next-token labels. No label crosses from one document to another."""
-        ends = np.cumsum(self.sizes)
-        index = np.arange(ends[-1]) + np.repeat(self.starts - (ends - self.sizes), self.sizes)
-        tokens, labels = (self.corpus.tokens.take(at, mode="clip").astype(np.int64) for at in (index, index + 1))
-        last = ends[self.ends_document] - 1
-        labels[last] = 0
-        if not 0 <= min(tokens.min(), labels.min()) <= (worst := max(tokens.max(), labels.max())) < vocab_size:
-            raise UserError(
-                f"{self.corpus.prefix} holds token ids from {tokens.min()} to {worst}, but the model's vocabulary "
-                f"has {vocab_size}; prepare it with the model's tokenizer"
-            )
-        labels[last] = NO_TARGET
-        return tokens, labels
+        places = self._places()
+        tokens, following = (np.asarray(self.corpus.tokens).take(at, mode="clip") for at in (places, places + 1))
+        has_target = self._has_target(places)
+        self.corpus.check_ids(np.r_[tokens, following[has_target]], vocab_size)
+        return tokens.astype(np.int64), np.where(has_target, following.astype(np.int64), NO_TARGET)
+
+
+def _shuffled(count: int, seed: Sequence[int]) -> np.ndarray:
+    # NumPy promises that a bit generator's raw stream never changes; `permutation` may.
+    return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")
 
 
 class Slots:
@@ -62,9 +74,7 @@ class Slots:
         self._epoch = lru_cache(2)(self._shuffle)
 
     def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        # NumPy promises that a bit generator's raw stream never changes; `permutation` may.
-        keys = np.random.PCG64([*self.seed, epoch]).random_raw(len(self.documents))
-        order = self.documents[np.argsort(keys, kind="stable")]
+        order = self.documents[_shuffled(len(self.documents), [*self.seed, epoch])]
         return order, np.cumsum(self.padded[order])
 
     def sample(self, start: int, length: int) -> Sample:
@@ -81,6 +91,23 @@ class Slots:
         return Sample(self.corpus, starts, sizes, ends_document, self.masked)
 
 
+class Windows:
+    """A flat file as KSA cuts it: window i is tokens [iT, iT + T), and is one document.
+
+    The file may have been packed to those bounds, and may have EOS inside a conversation, so nothing else is safe.
+    """
+
+    def __init__(self, corpus: Corpus, seed: Sequence[int]) -> None:
+        self.corpus = corpus
+        self._order = lru_cache(2)(lambda count, epoch: _shuffled(count, [*seed, epoch]))
+
+    def sample(self, start: int, length: int) -> Sample:
+        count = -(-self.corpus.n_tokens // length)
+        epoch, place = divmod(start // length, count)
+        starts = self._order(count, epoch)[place, None] * length
+        return Sample(self.corpus, starts, np.minimum(length, self.corpus.n_tokens - starts), np.array([True]), True)
+
+
 class Phase(NamedTuple):
     n_samples: int
     length: int  # slots per sample, a multiple of the alignment
@@ -92,36 +119,35 @@ class Mixture:
     def __init__(
         self,
         corpora: Sequence[Corpus],
-        weights: Sequence[float],
+        weights: Sequence[float | Fraction],
         phases: Sequence[Phase],
         seed: int,
         alignment: int,
         masked: bool = True,
     ) -> None:
-        self.sources = [Slots(corpus, (seed, index), alignment, masked) for index, corpus in enumerate(corpora)]
-        exact = [Fraction(weight) for weight in weights]
-        self.shares = [weight / sum(exact[index:]) for index, weight in enumerate(exact)]
-        self.phases = phases
+        self.sources = [
+            Windows(corpus, (seed, index)) if corpus.flat else Slots(corpus, (seed, index), alignment, masked)
+            for index, corpus in enumerate(corpora)
+        ]
+        backwards = [Fraction(weight) for weight in reversed(weights)]
+        shares = [weight / left for weight, left in zip(backwards, accumulate(backwards), strict=True)]
+        self.shares = [share.as_integer_ratio() for share in reversed(shares)]
+        self.lengths = [phase.length for phase in phases]
+        self.firsts = [0, *accumulate(phase.n_samples for phase in phases[:-1])]  # the last phase never ends
+        # At each phase's start: the samples and the slots that each source has given.
+        self.drawn = np.array([list(self._drawn(first)) for first in self.firsts])
+        used = np.diff(self.drawn, axis=0) * np.array(self.lengths)[:-1, None]
+        self.slots = np.cumsum(np.vstack([self.drawn[0], used]), axis=0)
 
-    def _drawn(self, n_samples: int) -> np.ndarray:
-        """Each source's count among the first samples: it takes its share of what the earlier ones left."""
-        counts = []
-        for share in self.shares:
-            counts.append(round_half_up(n_samples * share))
-            n_samples -= counts[-1]
-        return np.array(counts)
+    def _drawn(self, n_samples: int) -> Iterator[int]:
+        """Each source's count among the first samples: its share, rounded half up, of what the earlier ones left."""
+        for numerator, denominator in self.shares:
+            yield (count := (2 * n_samples * numerator + denominator) // (2 * denominator))
+            n_samples -= count
 
     def __getitem__(self, n: int) -> Sample:
-        source = int(np.argmax(self._drawn(n + 1) - self._drawn(n)))
-        slot = first = 0
-        for index, (n_samples, length) in enumerate(self.phases):
-            inside = n < first + n_samples or index == len(self.phases) - 1
-            slot += int(self._drawn(n if inside else first + n_samples)[source] - self._drawn(first)[source]) * length
-            if inside:
-                break
-            first += n_samples
-        return self.sources[source].sample(slot, length)
-
-
-def round_half_up(value: Fraction) -> int:
-    return int(value + Fraction(1, 2))
+        counts = enumerate(zip(self._drawn(int(n)), self._drawn(int(n) + 1), strict=True))
+        source, drawn = next((source, before) for source, (before, after) in counts if after > before)
+        phase = bisect_right(self.firsts, n) - 1
+        slot = self.slots[phase, source] + (drawn - self.drawn[phase, source]) * self.lengths[phase]
+        return self.sources[source].sample(int(slot), self.lengths[phase])

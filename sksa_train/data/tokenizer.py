@@ -1,9 +1,14 @@
 """Tokenizers by name: a hub model, a folder, or `bytes`, which needs no download."""
 
+import json
+import os
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from sksa_train.errors import UserError
 
@@ -16,23 +21,63 @@ def load_tokenizer(name: str) -> Any:
     import tokenizers
     import transformers
 
-    if name != BYTES:
-        try:
-            return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            reason = str(error).splitlines()[0]
-            raise UserError(f"no tokenizer at {name!r}; name a hub model, a folder or `{BYTES}` ({reason})") from None
-    # With no merges and no characters in the vocabulary, every character falls back to its bytes.
-    model = tokenizers.models.BPE({f"<0x{byte:02X}>": byte for byte in range(BYTE_EOS)}, [], byte_fallback=True)
-    backend = tokenizers.Tokenizer(model)
-    backend.decoder = tokenizers.decoders.ByteFallback()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", name_or_path=BYTES)
+    if name == BYTES:
+        # With no merges and no characters in the vocabulary, every character falls back to its bytes.
+        model = tokenizers.models.BPE({f"<0x{byte:02X}>": byte for byte in range(BYTE_EOS)}, [], byte_fallback=True)
+        backend = tokenizers.Tokenizer(model)
+        backend.decoder = tokenizers.decoders.ByteFallback()
+        options = {"eos_token": "<|endoftext|>", "name_or_path": BYTES}
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options)
+    try:
+        # Not tokenizer.json alone, though that loads faster: some of transformers' classes split text differently.
+        path = os.path.expanduser(name)  # noqa: PTH111
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what a config.json alone gives
+            raise ValueError("it has no vocabulary")
+    except Exception as error:  # the Rust library raises nothing narrower
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"no tokenizer at {name!r}; name a hub model, a folder or `{BYTES}` ({reason})") from None
+    return tokenizer
+
+
+@lru_cache(8)
+def vocabulary_hash(tokenizer: Any, size: int | None = None) -> str:
+    """Of what each id below `size` spells, so that tokens added later do not make a corpus foreign."""
+    size = size or len(tokenizer)
+    spellings = sorted((index, token) for token, index in tokenizer.get_vocab().items() if index < size)
+    return xxhash.xxh3_128_hexdigest(json.dumps(spellings).encode())
+
+
+class Encoder:
+    """Texts to documents: BOS if the tokenizer adds one, the text's ids, and EOS. Threads may share it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if tokenizer.eos_token_id is None:
+            raise UserError(f"the tokenizer {tokenizer.name_or_path} has no eos_token to end documents with; set one")
+        if not tokenizer.is_fast:
+            raise UserError(f"the tokenizer {tokenizer.name_or_path} has no tokenizer.json; convert it to one")
+        self.eos, self.is_bytes = tokenizer.eos_token_id, tokenizer.name_or_path == BYTES
+        # This call also leaves the backend with no truncation or padding, and reading special tokens as text.
+        empty = tokenizer("", split_special_tokens=True)["input_ids"]
+        self.opening = [token for token in empty[:1] if token == tokenizer.bos_token_id]
+        self.backend = tokenizer.backend_tokenizer
+
+    def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The documents end to end, and their lengths."""
+        if self.is_bytes:
+            ids: list[Any] = [text.encode() for text in texts]
+            tokens = np.frombuffer(b"".join(ids), np.uint8).astype(np.int32)
+        else:
+            ids = [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+            tokens = np.fromiter(chain.from_iterable(ids), np.int32, sum(map(len, ids)))
+        lengths = np.fromiter(map(len, ids), np.int64, len(ids))
+        ends = np.cumsum(lengths)
+        places = np.stack([ends - lengths] * len(self.opening) + [ends], 1)
+        marks = np.tile([*self.opening, self.eos], len(ids))
+        return np.insert(tokens, places.ravel(), marks), lengths + len(self.opening) + 1
 
 
 def encode_documents(tokenizer: Any, texts: Sequence[str]) -> list[np.ndarray]:
-    """Each text's ids and then EOS. Text that spells a special token stays text."""
-    if tokenizer.name_or_path == BYTES:
-        ids: Any = [np.frombuffer(text.encode(), np.uint8) for text in texts]
-    else:
-        ids = tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-    return [np.append(np.asarray(document, np.int64), tokenizer.eos_token_id) for document in ids]
+    """Each text as `prepare` would store it. Text that spells a special token stays text."""
+    tokens, lengths = Encoder(tokenizer)(list(texts))
+    return np.split(tokens.astype(np.int64), np.cumsum(lengths))[:-1]

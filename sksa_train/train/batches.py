@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from sksa_train.data.builtin import BUILTIN
-from sksa_train.data.corpus import Corpus
+from sksa_train.data.dataset import Dataset, blend
 from sksa_train.data.packing import NO_TARGET, Mixture, Phase, Sample
 from sksa_train.parallel.zigzag import deal
 from sksa_train.train.flops import Work
@@ -55,12 +55,13 @@ class Batches:
             used += stage.spec.steps * stage.batch_size
             phases.append(Phase(self._unskipped(used) - before, stage.seq_len))
         data = job.recipe.data
-        self.corpora = {name: Corpus(corpus_prefix(job, name)) for name in (*data.train, *(data.held_out or ()))}
+        self.corpora = {name: Dataset(corpus_prefix(job, name)) for name in (*data.train, *(data.held_out or ()))}
         self.samples = self._mixture(data.train, phases, job.recipe.seed)
 
     def _mixture(self, weights: Mapping[str, float], phases: Sequence[Phase], seed: int) -> Mixture:
-        corpora, masked = [self.corpora[name] for name in weights], self.job.recipe.data.mask_documents
-        return Mixture(corpora, list(weights.values()), phases, seed, self.job.alignment, masked)
+        shares = blend((self.corpora[name], weight) for name, weight in weights.items())
+        masked = self.job.recipe.data.mask_documents
+        return Mixture(list(shares), list(shares.values()), phases, seed, self.job.alignment, masked)
 
     def _unskipped(self, n: int) -> int:
         """The number of the nth sample that `data.skip` leaves in."""
@@ -82,9 +83,13 @@ class Batches:
                     upcoming = reader.submit(self._batch, stage, step + 1, work)
                 yield step, batch
 
-    def _batch(self, stage: StagePlan, step: int, work: Work) -> Batch:
+    def sample_numbers(self, stage: StagePlan, step: int) -> list[int]:
+        """As `data.skip` counts them."""
         first = self.first_sample[stage.name] + (step - stage.first_step) * stage.batch_size
-        samples = [self.samples[self._unskipped(n)] for n in range(first, first + stage.batch_size)]
+        return [self._unskipped(n) for n in range(first, first + stage.batch_size)]
+
+    def _batch(self, stage: StagePlan, step: int, work: Work) -> Batch:
+        samples = [self.samples[n] for n in self.sample_numbers(stage, step)]
         costs = [work(sample.lengths) for sample in samples]
         ranks = deal(costs, [0] * self.dp_size, limit=len(samples) // self.dp_size)
         # Costliest first on every rank, so that ranks reach each gradient reduction together.
