@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sksa_train.checkpoint.pieces import Piece
-from sksa_train.checkpoint.store import MANIFEST, Checkpoint, newest_intact
+from sksa_train.checkpoint.store import MANIFEST, Checkpoint, list_checkpoints, newest_intact
 from sksa_train.errors import UserError
 from sksa_train.hf.read_config import read_config
 from sksa_train.model.config import ModelConfig
@@ -30,14 +30,18 @@ class Source(Protocol):
         """Copy the stored values into boxes of the parameters that `config` has."""
 
 
-def open_source(source: str | Path) -> Source:
+def open_source(source: str | Path, verify: bool = True) -> Source:
+    """Without `verify` a checkpoint's files are not read for their checksums, and a run gives its newest."""
     path = Path(source).expanduser()
     if (path / MANIFEST).exists():
-        if damage := Checkpoint(path).damage():
+        if verify and (damage := Checkpoint(path).damage()):
             raise UserError(damage)
         return CheckpointSource(Checkpoint(path))
     if (path / "checkpoints").is_dir():
-        newest = newest_intact(path / "checkpoints", lambda _, damage: warnings.warn(damage, stacklevel=1))
+        if verify:
+            newest = newest_intact(path / "checkpoints", lambda _, damage: warnings.warn(damage, stacklevel=1))
+        else:
+            newest = next(reversed(list_checkpoints(path / "checkpoints").values()), None)
         if newest is None:
             raise UserError(f"the run in {path} has no checkpoint yet")
         return CheckpointSource(newest)

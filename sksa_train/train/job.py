@@ -107,7 +107,7 @@ class Job:
 
 def plan_job(recipe: Recipe) -> Job:
     try:
-        init = open_source(recipe.init) if recipe.init else None
+        init = open_source(recipe.init, verify=False) if recipe.init else None
     except UserError as error:
         raise UserError(f"init: {error}") from None
     previous = init.config if init else None
