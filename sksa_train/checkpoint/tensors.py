@@ -1,8 +1,9 @@
 """Pieces to and from a `torch.distributed.checkpoint` folder, by the whole tensors' names."""
 
+import math
 import pickle
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.errors import UserError
+
+METADATA = ".metadata"
 
 
 def _by_index(pieces: Iterable[Piece]) -> dict[metadata.MetadataIndex, Piece]:
@@ -48,10 +51,20 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         self.pieces = _by_index(pieces)
 
     def create_local_plan(self) -> dcp.LoadPlan:
+        return dcp.LoadPlan(list(self._reads()))
+
+    def _reads(self) -> Iterator[dcp.ReadItem]:
+        """DCP itself would leave whatever it finds no stored chunk for as it was."""
         assert self.metadata is not None
-        stored: Any = self.metadata.state_dict_metadata
-        reads = (create_read_items_for_chunk_list(x.name, stored[x.name], [_chunk(x)]) for x in self.pieces.values())
-        return dcp.LoadPlan([item for items in reads for item in items])
+        for piece in self.pieces.values():
+            stored: Any = self.metadata.state_dict_metadata.get(piece.name)
+            if stored is None or tuple(stored.size) != piece.shape:
+                found = "absent" if stored is None else list(stored.size)
+                raise ValueError(f"{piece.name} should be {list(piece.shape)}, but is {found}")
+            reads = create_read_items_for_chunk_list(piece.name, stored, [_chunk(piece)])
+            if sum(math.prod(read.lengths) for read in reads) != piece.data.numel():
+                raise ValueError(f"its chunks of {piece.name} do not make up the tensor")
+            yield from reads
 
     def lookup_tensor(self, index: metadata.MetadataIndex) -> torch.Tensor:
         return self.pieces[index].data
@@ -80,16 +93,19 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class TensorReader(dcp.FileSystemReader):
-    """Reads any boxes of the stored tensors, on one rank and with no communication."""
+    """Reads any boxes of the stored tensors, on one rank and with no communication. It opens only `files`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Collection[str]) -> None:
         super().__init__(folder)
-        with (folder / ".metadata").open("rb") as file:
-            try:
+        try:
+            with (folder / METADATA).open("rb") as file:
                 self._metadata = _MetadataUnpickler(file).load()
-            except pickle.UnpicklingError as error:
-                raise UserError(f"{file.name} is not plain checkpoint metadata: {error}") from None
-        self.shapes = {name: entry.size for name, entry in self._metadata.state_dict_metadata.items()}
+            self.shapes = {name: entry.size for name, entry in self._metadata.state_dict_metadata.items()}
+            for stored in self._metadata.storage_data.values():
+                if stored.relative_path not in files or stored.transform_descriptors:
+                    raise ValueError(f"it points to {stored.relative_path}, not to a plain file of the checkpoint")
+        except Exception as error:  # a broken pickle can raise anything
+            raise UserError(f"{folder / METADATA} is not plain checkpoint metadata: {error}") from None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self._metadata
@@ -97,4 +113,15 @@ class TensorReader(dcp.FileSystemReader):
     def fill(self, pieces: Iterable[Piece]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.load({}, storage_reader=self, planner=_LoadPlanner(pieces), no_dist=True)
+            try:
+                dcp.load({}, storage_reader=self, planner=_LoadPlanner(pieces), no_dist=True)
+            except dcp.CheckpointException as error:
+                raise UserError(f"cannot read {self.path}: {first_cause(error)}") from None
+
+
+def first_cause(error: BaseException) -> str:
+    """DCP wraps each rank's error, and PyTorch's writer hides a full disk behind one of its own."""
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    cause = error.__context__ if isinstance(error.__context__, OSError) else error
+    return str(cause).partition("\n")[0] or type(cause).__name__

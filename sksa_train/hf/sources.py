@@ -55,7 +55,7 @@ class CheckpointSource:
         self.checkpoint = checkpoint
         self.config = ModelConfig.from_dict(checkpoint.state["model"])
         self.dtype: torch.dtype = getattr(torch, checkpoint.state["dtype"])
-        self.tokenizer: str | None = checkpoint.state["tokenizer"]
+        self.tokenizer: str | None = checkpoint.tokenizer
 
     def fill(self, pieces: Iterable[Piece]) -> None:
         self.checkpoint.tensors.fill(pieces)

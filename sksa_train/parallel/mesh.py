@@ -2,9 +2,10 @@
 
 import os
 import sys
+import time
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -24,42 +25,75 @@ class Mesh:
 
     @classmethod
     def create(cls, device: torch.device, tp: int, cp: int, timeout_minutes: int = 30) -> "Mesh":
-        parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(
-            tp, context_parallel_size=cp, create_gloo_process_groups=False, distributed_timeout_minutes=timeout_minutes
-        )
-        return cls(
-            device,
-            parallel_state.get_tensor_model_parallel_group(),
-            parallel_state.get_context_parallel_group(),
-            parallel_state.get_data_parallel_group(),
-            parallel_state.get_data_parallel_group(with_context_parallel=True),
-        )
+        return cls(device, *_mesh_groups(dist.group.WORLD, tp, cp, timeout_minutes))
+
+
+@lru_cache(1)  # Megatron-Core has one layout at a time, and never frees a group
+def _mesh_groups(world: Any, tp: int, cp: int, timeout_minutes: int) -> tuple[Any, Any, Any, Any]:
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tp, context_parallel_size=cp, create_gloo_process_groups=False, distributed_timeout_minutes=timeout_minutes
+    )
+    return (
+        parallel_state.get_tensor_model_parallel_group(),
+        parallel_state.get_context_parallel_group(),
+        parallel_state.get_data_parallel_group(),
+        parallel_state.get_data_parallel_group(with_context_parallel=True),
+    )
 
 
 def join_job(timeout_minutes: int = 30) -> torch.device:
     """Connect to the launcher's other ranks, or make a job of one. Returns this rank's device."""
-    launched = "WORLD_SIZE" in os.environ
-    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    local_rank, timeout = int(os.environ.setdefault("LOCAL_RANK", "0")), timedelta(minutes=timeout_minutes)
     device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
-        if not launched:
+        if "WORLD_SIZE" in os.environ:
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            store = _unused_part(store, rank, size, timeout)
+        else:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        alone: dict[str, Any] = {} if launched else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            store, rank, size = dist.HashStore(), 0, 1
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes), **alone)
+        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     return device
 
 
+def _unused_part(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """torchrun keeps its store over a restart, so ranks would find their dead predecessors' addresses in it.
+
+    Its restart count can differ between nodes. So each rank draws a ticket that no earlier one had,
+    and rank 0 answers every ticket with its own, which names this attempt.
+    """
+    store = dist.PrefixStore("sksa_train", store)
+    ticket, answered, deadline = store.add("tickets", 1), 0, time.monotonic() + timeout.total_seconds()
+    attempt = str(ticket) if rank == 0 else store.get(f"answer/{ticket}").decode()
+    store.add(f"joined/{attempt}", 1)
+    while rank == 0 and (joined := store.add(f"joined/{attempt}", 0)) < size:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"only {joined} of {size} ranks joined within {timeout}")
+        while answered < store.add("tickets", 0):
+            answered += 1
+            store.set(f"answer/{answered}", attempt)
+        time.sleep(0.02)
+    return dist.PrefixStore(f"attempt/{attempt}", store)
+
+
+def host_group(purpose: str = "control", timeout_minutes: int = 24 * 60) -> Any:
+    """All ranks over gloo, for messages that must not wait for a device. One group per thread.
+
+    By default it outwaits a download or an export on one rank. A rank that dies still ends the wait at once.
+    """
+    return _host_group(dist.group.WORLD, purpose, timeout_minutes)
+
+
 @cache
-def host_group(purpose: str = "control") -> Any:
-    """All ranks over gloo, for messages that must not wait for a device. One group per thread."""
-    return dist.new_group(backend="gloo", group_desc=purpose)
+def _host_group(world: Any, purpose: str, timeout_minutes: int) -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes), group_desc=purpose)
 
 
-def from_all_ranks(value: Any) -> list[Any]:
+def from_all_ranks(value: Any, group: Any = None) -> list[Any]:
     values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, group=host_group())
+    dist.all_gather_object(values, value, group=host_group() if group is None else group)
     return values

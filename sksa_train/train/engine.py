@@ -26,6 +26,7 @@ deepspeed.utils.logger.setLevel(logging.ERROR)
 # Otherwise a CPU job starts by compiling a shared-memory all-reduce for most of a minute.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 _BUCKET_ELEMENTS = 10**8
+_SUB_GROUP_ELEMENTS = 10**9  # ZeRO-3 updates so many at a time
 
 
 class Update(NamedTuple):
@@ -60,6 +61,8 @@ class Engine:
     def __init__(self, recipe: Recipe, stage: StagePlan, mesh: Mesh) -> None:
         self.recipe, self.stage, self.mesh = recipe, stage, mesh
         self.dtype = compute_dtype(recipe, mesh.device)
+        # ZeRO-2 would average a gradient larger than its bucket in bf16. ZeRO-3 cannot sum, but averages in fp32.
+        self._averages = recipe.parallel.zero == 3
         deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
         partition_at_once = deepspeed.zero.Init(
             data_parallel_group=mesh.replicas,
@@ -104,9 +107,11 @@ class Engine:
             # DeepSpeed would otherwise add bf16 gradients up in bf16.
             "data_types": {"grad_accum_dtype": "fp32"},
             "communication_data_type": "fp32",
+            "gradient_allreduce_op": "mean" if self._averages else "sum",
             "zero_optimization": {
                 "stage": self.recipe.parallel.zero,
                 "reduce_bucket_size": bucket,
+                "sub_group_size": _SUB_GROUP_ELEMENTS,
                 "overlap_comm": self.mesh.device.type == "cuda",
                 "memory_efficient_linear": False,
             },
@@ -122,8 +127,8 @@ class Engine:
         for pack in batch.packs:
             run = pass_for(self.recipe, self.stage, step, pack, self.mesh, diagnose=watch_routes)
             loss = self.deepspeed(pack, Request(run, self.stage.spec.losses, batch.counts, measure), measures)
-            # Losses are already shares of the step's mean: undo DeepSpeed's average over ranks.
-            self.deepspeed.backward(loss * self.mesh.replicas.size(), scale_wrt_gas=False)
+            # Losses are already shares of the step's mean, so their gradients must add up.
+            self.deepspeed.backward(loss * self.mesh.replicas.size() if self._averages else loss, scale_wrt_gas=False)
             self.deepspeed.step()
         return Update(self.deepspeed.was_step_applied(), measures)
 

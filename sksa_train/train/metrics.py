@@ -2,10 +2,10 @@
 
 import json
 import math
-import os
 import resource
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ import numpy as np
 import torch
 
 from sksa_train.model.indexer_loss import RouteQuality
+from sksa_train.parallel.rank_zero import say
 from sksa_train.train.recipe import Recipe
+from sksa_train.train.run_folder import METRICS, UNDONE_METRICS, replace_file
+from sksa_train.train.wandb_run import WandbRun
 
-METRICS = "metrics.jsonl"
 Line = dict[str, Any]
 _SHOWN = {
     "lm_loss": "lm {:.4f}",
@@ -51,9 +53,12 @@ def peak_memory(device: torch.device) -> int:
 
 
 def read_metrics(folder: Path) -> list[Line]:
-    """The whole lines: a killed run can leave half of one."""
-    text = (folder / METRICS).read_bytes() if (folder / METRICS).exists() else b""
-    return [json.loads(line) for line in text.split(b"\n")[:-1] if line.strip()]
+    """The whole lines: a killed run can leave half of one, and a crashed machine a block of zeros."""
+    lines = []
+    for text in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else ():
+        with suppress(ValueError):
+            lines.append(json.loads(text.lstrip(b"\0")))
+    return lines
 
 
 def progress_line(line: Line, last_step: int) -> str:
@@ -69,53 +74,24 @@ def progress_line(line: Line, last_step: int) -> str:
 
 
 class Reporter:
-    def __init__(
-        self, recipe: Recipe, run_id: str, resumed_step: int, last_step: int, say: Callable[[str], None]
-    ) -> None:
-        self.folder, self.last_step, self.say = Path(recipe.output_dir), last_step, say
+    def __init__(self, recipe: Recipe, run_id: str, resumed_step: int, last_step: int) -> None:
+        self.folder, self.last_step = Path(recipe.output_dir), last_step
         # Steps after the checkpoint will be trained and logged again.
-        kept = self.folder / f"{METRICS}.partial"
-        kept.write_text("".join(_as_json(line) for line in read_metrics(self.folder) if line["step"] <= resumed_step))
-        kept.replace(self.folder / METRICS)
-        self._wandb: Any = None
-        mode = recipe.wandb.mode or os.environ.get("WANDB_MODE", "offline")
-        if mode != "disabled":
-            self._try_wandb(lambda: self._start_wandb(recipe, run_id, mode))
-
-    def _start_wandb(self, recipe: Recipe, run_id: str, mode: Any) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
-
-        self._wandb = wandb.init(
-            id=run_id,
-            project=recipe.wandb.project,
-            name=recipe.wandb.name or self.folder.resolve().name,
-            dir=self.folder,
-            config=recipe.model_dump(mode="json"),
-            mode=mode,
-            resume="allow" if mode == "online" else None,
-            settings=wandb.Settings(silent=True, console="off"),
-        )
-        # Our own axis: wandb drops whatever is logged below its step, as a replay would be.
-        self._wandb.define_metric("*", step_metric="step")
-
-    def _try_wandb(self, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except Exception as error:  # whatever went wrong there, weeks of training matter more
-            self._wandb = None
-            self.say(f"wandb failed, and is off for the rest of this launch: {error}")
+        lines = read_metrics(self.folder)
+        if undone := [line for line in lines if line["step"] > resumed_step]:
+            _append(self.folder / UNDONE_METRICS, undone)
+        replace_file(self.folder / METRICS, "".join(_as_json(line) for line in lines if line["step"] <= resumed_step))
+        self.wandb = WandbRun(recipe, run_id)
 
     def report(self, line: Line) -> None:
-        self.say(progress_line(line, self.last_step))
-        with (self.folder / METRICS).open("a") as file:
-            file.write(_as_json(line))
-        if self._wandb:
-            self._try_wandb(lambda: self._wandb.log(line))
+        say(progress_line(line, self.last_step))
+        _append(self.folder / METRICS, [line])
+        self.wandb.log(line)
 
-    def close(self) -> None:
-        if self._wandb:
-            self._try_wandb(self._wandb.finish)
+
+def _append(path: Path, lines: list[Line]) -> None:
+    with path.open("a") as file:
+        file.writelines(map(_as_json, lines))
 
 
 def _as_json(line: Line) -> str:

@@ -35,11 +35,11 @@ class Section(BaseModel):
 
 class Data(Section):
     train: Weights
-    """A corpus's prefix, or prefixes with their weights. `python_stdlib` is built in."""
+    """A corpus's prefix or a mixture list, or several with their weights. `python_stdlib` is built in."""
     held_out: Weights | None = None
     """The same for evaluation. `python_stdlib_held_out` is built in."""
     mask_documents: bool = True
-    """Hide a sample's documents from each other, and restart positions in each."""
+    """Hide a sample's documents from each other, and restart positions in each. A flat file's sample is one."""
     skip: list[tuple[Natural, Natural]] = []
     """Ranges [first, last] of sample numbers, from 0, to leave out."""
 
@@ -113,7 +113,7 @@ class Parallel(Section):
     zero: Literal[1, 2, 3] = 2
     """The ZeRO stage. It shards over the dp x cp ranks."""
     timeout_minutes: Count = 30
-    """How long a rank waits for the others before it fails."""
+    """How long a rank waits for the others in a step before it fails."""
 
 
 class Checkpoints(Section):
@@ -142,6 +142,13 @@ class Wandb(Section):
     """The wandb project."""
     name: str | None = None
     """The run's name; by default its folder's."""
+
+
+class Profile(Section):
+    steps: list[Count] = []
+    """Steps to run under the PyTorch profiler. Each leaves a Chrome trace in the run's `profile/`."""
+    ranks: list[Natural] = [0]
+    """The ranks that do so."""
 
 
 class Recipe(Section):
@@ -181,6 +188,7 @@ class Recipe(Section):
     log: Log = Log()
     eval: Evaluation = Evaluation()
     wandb: Wandb = Wandb()
+    profile: Profile = Profile()
     stop_after: Count | None = None
     """Checkpoint and leave after this many updates in all. Schedules are unchanged."""
     time_limit_minutes: Positive | None = None

@@ -1,7 +1,10 @@
 """Requests to checkpoint and leave, agreed on by all ranks between updates."""
 
+import math
+import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any, Self
@@ -9,15 +12,17 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from sksa_train.parallel.mesh import host_group
-
-_REASONS = (None, "the time limit", "the stop file", "a signal")
+_REASONS = (None, "the time limit", "the stop file", "a signal", "a failed save")
+# Launchers pass one Ctrl-C on as several signals. One that comes later than this is a second.
+_ECHO_SECONDS = 2.0
 
 
 class StopRequests:
-    def __init__(self, stop_file: Path, minutes: float | None) -> None:
-        self.stop_file, self.signalled = stop_file, False
-        self.deadline = time.monotonic() + 60 * minutes if minutes else float("inf")
+    """`group` is all ranks over gloo, and `deadline` is on the clock of `time.monotonic`."""
+
+    def __init__(self, stop_file: Path, deadline: float, group: Any) -> None:
+        self.stop_file, self.deadline, self.group, self.first = stop_file, deadline, group, group.rank() == 0
+        self._signalled, self._interrupted_at, self._saw_file = False, math.inf, False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -27,16 +32,24 @@ class StopRequests:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        if self._saw_file and error is None:
+            self.stop_file.unlink(missing_ok=True)  # obeyed; the next launch should not stop for it
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        self.signalled = True
+        self._signalled = True
+        # torchrun passes a second Ctrl-C on as SIGTERM. Repeats of SIGTERM alone are only Slurm being thorough.
+        if time.monotonic() > self._interrupted_at + _ECHO_SECONDS:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if number == signal.SIGINT and self._interrupted_at == math.inf:
+            self._interrupted_at = time.monotonic()
+            with suppress(OSError):
+                os.write(2, b"\nsaving after this step; Ctrl-C again leaves without saving\n" if self.first else b"")
 
-    def agreed(self) -> str | None:
+    def agreed(self, save_failed: bool = False) -> str | None:
         """Why to stop, if any rank has a reason. Every rank must ask at the same step."""
-        first = dist.get_rank() == 0
-        reasons = (True, time.monotonic() > self.deadline, first and self.stop_file.exists(), self.signalled)
+        self._saw_file = self.first and self.stop_file.exists()
+        reasons = (True, time.monotonic() > self.deadline, self._saw_file, self._signalled, save_failed)
         code = torch.tensor(max(index for index, holds in enumerate(reasons) if holds))
-        dist.all_reduce(code, dist.ReduceOp.MAX, host_group())
-        if first and reasons[2]:
-            self.stop_file.unlink(missing_ok=True)  # or the next launch would stop at once
+        dist.all_reduce(code, dist.ReduceOp.MAX, self.group)
         return _REASONS[int(code)]
