@@ -104,12 +104,21 @@ def _read_with_bases(name: str, folder: Path, chain: tuple[Path, ...]) -> dict[s
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A copy with sections merged key by key. Lists and mixtures of corpora are replaced whole."""
+    """A copy with sections merged key by key. Lists and mixtures of corpora are replaced whole.
+
+    Inherited stages can also be changed one by one, by giving `stages` as a section of their names.
+    """
     result = {key: _copied(value) for key, value in base.items()}
     for key, value in changes.items():
         old, path = result.get(key), f"{prefix}{key}"
         if isinstance(old, dict) and isinstance(value, dict) and path not in ("data.train", "data.held_out"):
             result[key] = merged(old, value, f"{path}.")
+        elif path == "stages" and isinstance(old, list) and isinstance(value, dict):
+            for name, stage_changes in value.items():
+                for stage in _children(old, str(name), f"stages.{name}"):
+                    if not isinstance(stage, dict) or not isinstance(stage_changes, dict):
+                        raise UserError(f"stages.{name} must hold `key: value` lines")
+                    stage.update(merged(stage, stage_changes))
         else:
             result[key] = _copied(value)
     return result

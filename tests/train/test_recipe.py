@@ -83,6 +83,13 @@ def test_other_spellings_of_the_same_recipe(content, tmp_path):
     assert load_recipe(str(tmp_path / "mine.yaml")) == load_recipe("smoke")
 
 
+def test_a_recipe_changes_inherited_stages_by_name(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: smoke\nstages: {sparse: {steps: 9, losses: {kl: 2}}}")
+    assert load_recipe(str(tmp_path / "mine.yaml")) == load_recipe(
+        "smoke", ["stages.6.steps=9", "stages.6.losses.kl=2"]
+    )
+
+
 ALIAS_BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
 
 
@@ -95,6 +102,7 @@ ALIAS_BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},
         ("seed: 1", "is missing; add it"),
         ("extends: mine.yaml", "goes round in a circle"),
         ("extends: absent", "no recipe at 'absent'; name a YAML file or one of: .*smoke"),
+        ("extends: smoke\nstages: {spars: {}}", "there is no `spars`; use one of dense"),
         ("a: !!python/name:print", "not valid YAML"),
         ("a: " + "[" * 9999, "nests deeper"),
         ("a: &a [*a]", "more than 50000 values"),
