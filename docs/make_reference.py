@@ -1,0 +1,43 @@
+"""Writes recipe-reference.md from the typed recipe and model config: `python docs/make_reference.py`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from sksa_train.model.config import ModelConfig
+from sksa_train.train.recipe import Recipe
+
+PAGE = Path(__file__).with_name("recipe-reference.md")
+HEADER = """# Recipe reference
+
+Every key, generated from the typed config by `docs/make_reference.py`. [Recipes](recipes.md) explains how they fit.
+"""
+
+
+def _sections(schema: dict[str, Any], definitions: dict[str, Any], path: str) -> Iterator[str]:
+    rows, nested = [], []
+    for key, entry in schema["properties"].items():
+        forms = (entry, entry.get("items", {}), *entry.get("anyOf", ()))
+        if reference := next((form["$ref"] for form in forms if "$ref" in form), None):
+            nested.append((definitions[reference.rpartition("/")[2]], f"{path}{key}{'.NAME' * ('items' in entry)}."))
+        if "description" in entry:
+            default = "required" if key in schema.get("required", ()) else f"`{json.dumps(entry.get('default'))}`"
+            choices = f" One of {', '.join(f'`{x}`' for x in entry['enum'])}." if "enum" in entry else ""
+            meaning = " ".join(entry["description"].split())
+            rows.append(f"| `{key}` | {'' if reference else default} | {meaning}{choices} |\n")
+    title = f"`{path[:-1]}`" if path else "Top level"
+    yield f"## {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
+    for section, section_path in nested:
+        yield from _sections(section, definitions, section_path)
+
+
+def reference() -> str:
+    schemas = {path: TypeAdapter(kind).json_schema() for path, kind in (("", Recipe), ("model.", ModelConfig))}
+    return "\n".join([HEADER, *(text for path, x in schemas.items() for text in _sections(x, x["$defs"], path))])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference())
