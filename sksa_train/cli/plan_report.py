@@ -1,0 +1,81 @@
+"""The sections that `sksa-train plan` prints."""
+
+from collections.abc import Iterator
+
+import torch
+
+from sksa_train.cli.tables import count, size, table
+from sksa_train.errors import UserError
+from sksa_train.hf.runtimes import describe_runtimes
+from sksa_train.model.parameters import parameter_group, parameter_shapes
+from sksa_train.train.job import Job
+from sksa_train.train.sizing.layouts import USABLE_SHARE, best_layouts, recipe_layout
+from sksa_train.train.sizing.needs import Layout, Needs
+
+_LAYOUTS_SHOWN = 5
+
+
+def plan_report(job: Job, world_size: int, card_bytes: float, gpus_per_node: int) -> Iterator[str]:
+    yield _stages(job)
+    yield _data(job)
+    yield "\n  ".join(["Runtimes that load the result", *describe_runtimes(job.final_config)])
+    needs = Needs(job, torch.device("cuda"))
+    try:
+        layout = recipe_layout(job, world_size)
+    except UserError as error:
+        yield f"The recipe's layout cannot run on {world_size} GPU(s): {error}"
+    else:
+        yield from _per_rank(needs, layout, card_bytes)
+    yield _layouts(needs, best_layouts(needs, world_size, gpus_per_node, card_bytes, _LAYOUTS_SHOWN), card_bytes)
+
+
+def _stages(job: Job) -> str:
+    rows: list[list[object]] = []
+    total_tokens = 0
+    for stage in job.stages:
+        shapes = parameter_shapes(stage.config)
+        parameters = sum(shape.numel() for shape in shapes.values())
+        trained = sum(shape.numel() for name, shape in shapes.items() if parameter_group(name) in stage.trained)
+        total_tokens += (tokens := stage.spec.steps * stage.batch_size * stage.seq_len)
+        counts = map(count, (tokens, parameters, trained))
+        batch = f"{stage.batch_size} x {stage.seq_len}"
+        rows.append([stage.name, stage.spec.steps, batch, *counts, size(4 * parameters + 8 * trained)])
+    rows.append(["total", job.last_step, "", count(total_tokens), "", "", ""])
+    return "Stages\n" + table(["stage", "steps", "batch", "tokens", "parameters", "trained", "checkpoint"], rows)
+
+
+def _data(job: Job) -> str:
+    return "Data"
+
+
+def _per_rank(needs: Needs, layout: Layout, card_bytes: float) -> Iterator[str]:
+    stages, dtype = needs.job.stages, str(needs.dtype).removeprefix("torch.")
+    memory = [(stage.name, needs.memory(stage, layout)) for stage in stages]
+    verdict = "fits" if needs.peak_memory(layout) <= USABLE_SHARE * card_bytes else "does NOT fit"
+    yield f"Memory per GPU with {layout}, in {dtype}: {verdict} {size(card_bytes)}\n" + table(
+        ["stage", "weights", "gradients", "optimiser", "activations", "total"],
+        ([name, *map(size, (*parts, sum(parts)))] for name, parts in memory),
+    )
+    yield "Sent per GPU and update\n" + table(
+        ["stage", "micro-batches", "tp", "cp", "ZeRO"],
+        ([stage.name, needs.accumulation(stage, layout), *map(size, needs.traffic(stage, layout))] for stage in stages),
+    )
+
+
+def _layouts(needs: Needs, layouts: list[Layout], card_bytes: float) -> str:
+    if not layouts:
+        return (
+            f"No layout fits {size(card_bytes)}; use more GPUs, micro_batch_size=1, recompute=true or a shorter "
+            "seq_len, with a batch_size that micro_batch_size divides"
+        )
+    rows = (
+        [
+            f"parallel.cp={layout.cp} parallel.tp={layout.tp} parallel.zero={layout.zero}",
+            layout.dp,
+            size(needs.peak_memory(layout)),
+            size(sum(needs.mean_traffic(layout))),
+        ]
+        for layout in layouts
+    )
+    title = f"Layouts that fit {size(card_bytes)} with {1 - USABLE_SHARE:.0%} to spare, best first\n"
+    return title + table(["overrides", "dp", "peak memory", "sent per update"], rows)

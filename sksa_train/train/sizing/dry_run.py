@@ -1,0 +1,117 @@
+"""A stage's real forward and backward on the meta device, where tensors have sizes and no values.
+
+The operators take their Triton path there, with its real scratch buffers, and skip the launches.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sksa_train.model.config import Layer, ModelConfig
+from sksa_train.model.decoder import CausalLM
+from sksa_train.model.parameters import parameter_group
+from sksa_train.model.passes import Pass
+from sksa_train.parallel.layers import TensorParallelParts
+from sksa_train.parallel.mesh import Mesh
+from sksa_train.train.batches import Counts, Pack
+from sksa_train.train.engine import pass_for
+from sksa_train.train.job import StagePlan
+from sksa_train.train.objective import Objective, Request
+from sksa_train.train.recipe import Recipe
+from sksa_train.train.sizing.allocations import Allocations
+from sksa_train.train.sizing.silent_mesh import Collective, silent_mesh
+
+
+class MicroBatch:
+    """Documents of given lengths, ready for a stage's forward and backward on one rank."""
+
+    def __init__(
+        self, recipe: Recipe, stage: StagePlan, mesh: Mesh, dtype: torch.dtype, lengths: Sequence[int], **options: Any
+    ) -> None:
+        with mesh.device:
+            self.lm = CausalLM(stage.config, TensorParallelParts(mesh.tp, dtype), dtype)
+        for name, parameter in self.lm.named_parameters():
+            if parameter.requires_grad_(parameter_group(name) in stage.trained).requires_grad:
+                # ZeRO takes each gradient away as it arrives.
+                parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+        tokens = np.zeros(sum(lengths), np.int64)
+        self.stage, self.pack = stage, Pack(np.array(lengths), tokens, tokens)
+        self.run: Pass = pass_for(recipe, stage, stage.first_step, self.pack, mesh, **options)
+
+    def train(self) -> None:
+        n = len(self.pack.tokens)
+        counts = Counts(n, n, dict.fromkeys(self.stage.config.indexers, n))
+        Objective(self.lm)(self.pack, Request(self.run, self.stage.spec.losses, counts, True), {}).backward()
+
+
+class Footprint(NamedTuple):
+    """Of one micro-batch on the busiest rank."""
+
+    activations: int  # bytes at their peak, with scratch
+    sent: dict[str, float]  # bytes, by group
+    parameters: int  # in this rank's tensor-parallel slice of the model
+    trained: int
+
+
+def dry_run(recipe: Recipe, stage: StagePlan, tp: int, cp: int, dtype: torch.dtype) -> Footprint:
+    """On full-length documents. One layer of each kind runs, and stands for the others like it."""
+    kinds = Counter(stage.config.layer_specs)
+    copies = dict(enumerate(kinds.values()))
+    shallow = replace(stage, config=_with_layers(stage.config, list(kinds)))
+    # Rank 0 holds a document's last segment, so it reads the most keys.
+    with silent_mesh(tp, cp) as (mesh, trace):
+        batch = MicroBatch(recipe, shallow, mesh, dtype, [stage.seq_len] * recipe.micro_batch_size, backend="auto")
+        layers = _ByLayer(batch.lm, trace)
+        with layers.memory:
+            batch.train()
+        layers.enter(None)
+
+    # What outlives backward is the view's, and all layers share it.
+    kept = [found for storage, found in layers.after_forward.items() if storage not in layers.memory.live]
+    activations = layers.memory.peak + sum(size * (copies.get(owner, 1) - 1) for size, owner in kept)
+    sent = dict.fromkeys(("tp", "cp"), 0.0)
+    for collective, owner in zip(trace, layers.senders, strict=True):
+        sent[collective.group] += collective.sent * copies.get(owner, 1)
+    parameters = list(batch.lm.parameters())
+    for index, layer in enumerate(batch.lm.model.layers):
+        parameters += list(layer.parameters()) * (copies[index] - 1)
+    sizes = (sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad))
+    return Footprint(activations, sent, *sizes)
+
+
+def _with_layers(config: ModelConfig, layers: list[Layer]) -> ModelConfig:
+    kinds, windows, groups, _ = zip(*layers, strict=True)
+    summary = replace(config.summary, window_chunks=tuple(window or 0 for window in windows), group_size=groups)
+    return replace(config, num_hidden_layers=len(layers), layers=kinds, summary=summary)
+
+
+class _ByLayer:
+    """Says which layer made each allocation and each collective, in forward and in backward."""
+
+    def __init__(self, lm: CausalLM, trace: list[Collective]) -> None:
+        self.memory, self.trace = Allocations(), trace
+        self.senders: list[Any] = []
+        self.after_forward: dict[Any, Any] = {}
+        for index, layer in enumerate(lm.model.layers):
+            layer.register_forward_pre_hook(lambda *_, index=index: self.enter(index))
+            layer.register_forward_hook(partial(self._leave_layer, index))
+        lm.model.norm.register_forward_pre_hook(self._leave_last_layer)
+
+    def enter(self, layer: int | None) -> None:
+        self.senders += [self.memory.owner] * (len(self.trace) - len(self.senders))
+        self.memory.owner = layer
+
+    def _leave_layer(self, index: int, layer: Any, inputs: Any, outputs: tuple[Tensor, dict[str, Tensor]]) -> None:
+        for output in (outputs[0], *outputs[1].values()):
+            if output.requires_grad:
+                output.register_hook(lambda _: self.enter(index))
+
+    def _leave_last_layer(self, *_: Any) -> None:
+        self.enter(None)
+        self.after_forward = dict(self.memory.live)

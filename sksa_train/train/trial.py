@@ -1,0 +1,151 @@
+"""A short trial of a job on its real ranks, in a scratch folder. The trainer does all the training."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch.distributed as dist
+
+from sksa_train.checkpoint.store import MANIFEST, list_checkpoints
+from sksa_train.errors import UserError
+from sksa_train.parallel.mesh import from_all_ranks, join_job
+from sksa_train.parallel.probe import probe_collectives
+from sksa_train.train.batches import Batches
+from sksa_train.train.flops import Work
+from sksa_train.train.job import Job, StagePlan
+from sksa_train.train.metrics import METRICS, Line, read_metrics
+from sksa_train.train.run_folder import CHECKPOINTS
+from sksa_train.train.trainer import Trainer, on_rank_zero, say, train
+
+_MICRO_BATCHES = 2  # per update, at most: the second meets the first's gradients
+_SAMPLED_STEPS = 4  # of the real data, for its cost
+
+
+class StageResult(NamedTuple):
+    stage: StagePlan
+    peak_memory: float  # bytes
+    longest_step: float  # seconds for the real batch size, in full-length documents
+    usual_step: float  # the same, scaled to the arithmetic that the recipe's own documents need
+
+
+class TrialResult(NamedTuple):
+    collectives: dict[str, dict[str, float]]  # bytes per second, by group and name
+    stages: list[StageResult]
+    checkpoint_bytes: int  # of the largest
+    save_seconds: float  # for that one, at the rate of the last
+
+
+def run_trial(job: Job, steps: int) -> TrialResult | None:
+    """Raises on every rank if anything is wrong. Rank 0 gets the result."""
+    join_job(job.recipe.parallel.timeout_minutes)
+    dp = job.data_parallel_size(dist.get_world_size())
+    with _scratch_folder(Path(job.recipe.output_dir)) as folder:
+        job = _with_settings(job, output_dir=str(folder))
+        # The last stage has one more update, which runs twice: unbroken, and after a resume.
+        trial = _shortened(job, dp, steps, extra=1)
+        with ExitStack() as cleanup:
+            trainer = Trainer(trial, cleanup)
+            collectives = probe_collectives(trainer.mesh)
+            if not trainer.run():
+                raise UserError("the check was stopped before its end")
+        result = on_rank_zero(lambda: TrialResult(collectives, _stage_results(job, trial, steps), *_saving(folder)))
+        unbroken = on_rank_zero(lambda: _undo_last_step(folder))
+        say("resuming, to repeat the last step")
+        # A longer stage that stops at the same step: it needs no second export.
+        train(_with_settings(_shortened(job, dp, steps, extra=2), stop_after=trial.last_step, log={"every": 1}))
+        on_rank_zero(lambda: _compare(unbroken, read_metrics(folder)[-1]))
+    return result
+
+
+@contextmanager
+def _scratch_folder(output_dir: Path) -> Iterator[Path]:
+    """A new folder on the disk that the run will use."""
+
+    def make() -> str:
+        place = next(path for path in (output_dir.absolute(), *output_dir.absolute().parents) if path.exists())
+        try:
+            return tempfile.mkdtemp(prefix="sksa-check-", dir=place)
+        except OSError as error:
+            raise UserError(f"output_dir: cannot write to {place} ({error.strerror}); choose another folder") from None
+
+    folder = Path(from_all_ranks(on_rank_zero(make))[0])
+    try:
+        if blind := [rank for rank, sees in enumerate(from_all_ranks(folder.is_dir())) if not sees]:
+            raise UserError(f"output_dir: rank(s) {blind} cannot see {folder}; use a disk that all nodes share")
+        yield folder
+    finally:
+        if dist.get_rank() == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _with_settings(job: Job, **changes: Any) -> Job:
+    """A dict changes some keys of a section."""
+    for key, value in changes.items():
+        if isinstance(value, dict):
+            changes[key] = getattr(job.recipe, key).model_copy(update=value)
+    return replace(job, recipe=job.recipe.model_copy(update=changes))
+
+
+def _shortened(job: Job, dp: int, steps: int, extra: int) -> Job:
+    """Each sample is one document of the full length: the most memory, arithmetic and traffic."""
+    stages = []
+    for index, stage in enumerate(job.stages):
+        batch_size = min(stage.batch_size, _MICRO_BATCHES * dp * job.recipe.micro_batch_size)
+        changes = {"steps": steps + extra * (stage is job.stages[-1]), "batch_size": batch_size, "decay": 0}
+        spec = stage.spec.model_copy(update=changes | {"anneal_steps": stage.spec.anneal_steps and steps})
+        stages.append(replace(stage, spec=spec, first_step=index * steps + 1, batch_size=batch_size))
+    return _with_settings(
+        replace(job, stages=tuple(stages)),
+        stages=[stage.spec for stage in stages],
+        data={"mask_documents": False},
+        checkpoint={"every": steps, "keep": 2},
+        log={"every": steps},
+        eval={"every": None, "samples": dp},
+        wandb={"mode": "disabled"},
+        optimizer={"max_skipped": 1},
+        branch_from=None,
+        stop_after=None,
+        time_limit_minutes=None,
+    )
+
+
+def _stage_results(job: Job, trial: Job, steps: int) -> list[StageResult]:
+    lines = {line["step"]: line for line in read_metrics(Path(job.recipe.output_dir))}
+    batches, results = Batches(job, 0, 1), []
+    for stage, tried in zip(job.stages, trial.stages, strict=True):
+        # This line covers all of the stage's steps but the first, which compiles.
+        line = lines[tried.first_step + steps - 1]
+        longest = stage.batch_size * stage.seq_len / line["tokens_per_s"]
+        usual = fmean(batch.flops for _, batch in islice(batches.from_step(stage, stage.first_step), _SAMPLED_STEPS))
+        share = usual / Work(stage)(np.full(stage.batch_size, stage.seq_len))
+        results.append(StageResult(stage, line["memory_gib"] * 2**30, longest, longest * share))
+    return results
+
+
+def _saving(folder: Path) -> tuple[int, float]:
+    checkpoints = [checkpoint.folder for checkpoint in list_checkpoints(folder / CHECKPOINTS).values()]
+    sizes = [sum(file.stat().st_size for file in checkpoint.rglob("*")) for checkpoint in checkpoints]
+    # A step is logged just before its save starts, and the manifest is written last.
+    seconds = (checkpoints[-1] / MANIFEST).stat().st_mtime - (folder / METRICS).stat().st_mtime
+    return max(sizes), seconds * max(sizes) / sizes[-1]
+
+
+def _undo_last_step(folder: Path) -> Line:
+    checkpoints = list_checkpoints(folder / CHECKPOINTS)
+    shutil.rmtree(checkpoints[max(checkpoints)].folder)
+    return read_metrics(folder)[-1]
+
+
+def _compare(unbroken: Line | None, resumed: Line) -> None:
+    assert unbroken is not None
+    for key in ("step", "grad_norm", *(key for key in resumed if key.endswith("_loss"))):
+        # Not bit for bit: with `deterministic: false` gradients vary in their last bits.
+        if not np.isclose(resumed[key], unbroken[key], rtol=1e-3 if key == "grad_norm" else 1e-5, atol=0):
+            raise UserError(f"after a resume {key} is {resumed[key]}, but it was {unbroken[key]} without one")
