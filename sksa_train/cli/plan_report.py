@@ -1,14 +1,19 @@
 """The sections that `sksa-train plan` prints."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
 
 from sksa_train.cli.tables import count, size, table
+from sksa_train.data.builtin import BUILTIN, builtin_files
+from sksa_train.data.dataset import Dataset, blend
+from sksa_train.data.lengths import Lengths
+from sksa_train.data.tokenizer import BYTES
 from sksa_train.errors import UserError
 from sksa_train.hf.runtimes import describe_runtimes
 from sksa_train.model.parameters import parameter_group, parameter_shapes
-from sksa_train.train.job import Job
+from sksa_train.train.job import Job, StagePlan
 from sksa_train.train.sizing.layouts import USABLE_SHARE, best_layouts, recipe_layout
 from sksa_train.train.sizing.needs import Layout, Needs
 
@@ -17,7 +22,7 @@ _LAYOUTS_SHOWN = 5
 
 def plan_report(job: Job, world_size: int, card_bytes: float, gpus_per_node: int) -> Iterator[str]:
     yield _stages(job)
-    yield _data(job)
+    yield "\n  ".join(["Data", *_data(job)])
     yield "\n  ".join(["Runtimes that load the result", *describe_runtimes(job.final_config)])
     needs = Needs(job, torch.device("cuda"))
     try:
@@ -31,21 +36,42 @@ def plan_report(job: Job, world_size: int, card_bytes: float, gpus_per_node: int
 
 def _stages(job: Job) -> str:
     rows: list[list[object]] = []
-    total_tokens = 0
     for stage in job.stages:
         shapes = parameter_shapes(stage.config)
         parameters = sum(shape.numel() for shape in shapes.values())
         trained = sum(shape.numel() for name, shape in shapes.items() if parameter_group(name) in stage.trained)
-        total_tokens += (tokens := stage.spec.steps * stage.batch_size * stage.seq_len)
-        counts = map(count, (tokens, parameters, trained))
+        counts = map(count, (_tokens(stage), parameters, trained))
         batch = f"{stage.batch_size} x {stage.seq_len}"
         rows.append([stage.name, stage.spec.steps, batch, *counts, size(4 * parameters + 8 * trained)])
-    rows.append(["total", job.last_step, "", count(total_tokens), "", "", ""])
+    rows.append(["total", job.last_step, "", count(sum(map(_tokens, job.stages))), "", "", ""])
     return "Stages\n" + table(["stage", "steps", "batch", "tokens", "parameters", "trained", "checkpoint"], rows)
 
 
-def _data(job: Job) -> str:
-    return "Data"
+def _data(job: Job) -> Iterator[str]:
+    data = job.recipe.data
+    try:
+        if data.train.keys() & BUILTIN:
+            if len(data.train) > 1 or job.tokenizer != BYTES:
+                raise UserError("built-in text is tokenised when the run starts")
+            sizes = [path.stat().st_size + 1 for path in builtin_files(*data.train)]
+            lengths, rounds = Lengths.from_counts(Counter(sizes)), 1 / sum(sizes)
+        else:
+            shares = blend((Dataset(name), weight) for name, weight in data.train.items())
+            lengths, rounds = Lengths.of(shares), max(float(share) / c.n_tokens for c, share in shares.items())
+    except UserError as error:
+        yield f"not read: {error}"
+        return
+    yield f"passes over the most repeated corpus: {rounds * sum(map(_tokens, job.stages)):.3g}"
+    yield lengths.describe()
+    indexed = (stage for stage in job.stages if stage.spec.losses.kl or stage.spec.attention == "sparse")
+    cases = {(own.budget + own.local_window, s.seq_len) for s in indexed for own in s.config.indexers.values()}
+    for keys, seq_len in sorted(cases):
+        share = lengths.share_over(keys, seq_len, data.mask_documents)
+        yield f"queries with more keys than budget + local window ({keys:,}) at seq_len {seq_len:,}: {share:.1%}"
+
+
+def _tokens(stage: StagePlan) -> int:
+    return stage.spec.steps * stage.batch_size * stage.seq_len
 
 
 def _per_rank(needs: Needs, layout: Layout, card_bytes: float) -> Iterator[str]:

@@ -7,7 +7,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """The first column is aligned left, the others right."""
     lines = [[str(cell) for cell in row] for row in (header, *rows)]
     first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join("  " + "  ".join([line[0].ljust(first), *map(str.rjust, line[1:], others)]) for line in lines)
+    padded = (["", line[0].ljust(first), *map(str.rjust, line[1:], others)] for line in lines)
+    return "\n".join("  ".join(cells).rstrip() for cells in padded)
 
 
 def count(n: float) -> str:

@@ -15,6 +15,9 @@ from sksa_train.train.job import StagePlan
 # Dense bf16 FLOP/s of the SXM cards, from NVIDIA's data sheets.
 _PEAKS = {"A100": 312e12, "H100 80GB HBM3": 989e12, "H200": 989e12}
 
+# An indexer's other matrices read the detached backbone, so their input needs no gradient.
+_INSIDE_AN_INDEXER = ("query_up_proj.weight", "key_proj.weight", "wq_b.weight")
+
 
 class Work:
     """FLOPs of one update on documents of given lengths, without recompute."""
@@ -31,6 +34,8 @@ class Work:
         for layer in config.layer_specs:
             pairs = keys_seen(position, config, layer, sparse).astype(float)
             per_token += (12 if backward else 4) * width * pairs
+            if losses.compress and layer.group_size > 1:  # its target: the same attention without pooling
+                per_token += 4.0 * width * keys_seen(position, config, layer._replace(group_size=1), sparse)
             if own := layer.indexer:
                 candidates, score = candidate_counts(position, own), 2.0 * own.heads * own.head_dim
                 covered = np.minimum(candidates, own.top_k) if sparse else candidates
@@ -58,11 +63,12 @@ def _matrix_flops(stage: StagePlan, backward: bool, sparse: bool) -> float:
     summary_rows = config.has_summaries / config.chunk_size
     for group in ("backbone", "summary", "pooling", "indexer"):
         trained = group in stage.trained
-        passes = (3 if trained else sparse) if group == "indexer" else 1 + backward + trained
         for name, shape in _matrices(config, group).items():
+            passes = 1 + backward + trained
             if name == "lm_head.weight":
                 rows = float(backward)
             elif group == "indexer":
+                passes = 2 + name.endswith(_INSIDE_AN_INDEXER) if trained else sparse
                 rows = summary_rows if "chunk_q" in name else 1 / config.sksa.block_size if "key_proj" in name else 1
             else:
                 rows = summary_rows + (group == "backbone")

@@ -44,10 +44,10 @@ class MicroBatch:
         self.stage, self.pack = stage, Pack(np.array(lengths), tokens, tokens)
         self.run: Pass = pass_for(recipe, stage, stage.first_step, self.pack, mesh, **options)
 
-    def train(self) -> None:
+    def train(self, measure_lm: bool = True) -> None:
         n = len(self.pack.tokens)
         counts = Counts(n, n, dict.fromkeys(self.stage.config.indexers, n))
-        Objective(self.lm)(self.pack, Request(self.run, self.stage.spec.losses, counts, True), {}).backward()
+        Objective(self.lm)(self.pack, Request(self.run, self.stage.spec.losses, counts, measure_lm), {}).backward()
 
 
 class Footprint(NamedTuple):

@@ -1,0 +1,89 @@
+"""`plan`'s memory and traffic against real two-rank updates, and those ranks' collectives against each other."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from sksa_train.train.job import plan_job
+from sksa_train.train.recipe_file import load_recipe
+from sksa_train.train.sizing.allocations import Allocations
+from sksa_train.train.sizing.dry_run import MicroBatch, dry_run
+from sksa_train.train.sizing.layouts import recipe_layout
+from sksa_train.train.sizing.needs import Needs
+from sksa_train.train.sizing.silent_mesh import silent_mesh
+from tests.parallel.published import published_job
+from tests.parallel.traces import assert_traces_agree
+from tests.train.jobs import EVERY_KIND, run, torchrun
+
+pytestmark = pytest.mark.xdist_group("sizing")
+
+COMMON = "output_dir=unused data.train=absent batch_size=2"
+DEEP = "model.num_hidden_layers=6 model.layers=[cksa,cksa,sksa] model.head_dim=32 model.summary.window_chunks=4"
+# Memory is mostly activations in one shape, and weights and ZeRO's state in the other.
+LONG = f"{DEEP} seq_len=4096 model.hidden_size=128 model.intermediate_size=384 model.vocab_size=4096 batch_size=1"
+WIDE = f"{DEEP} seq_len=64 model.hidden_size=384 model.intermediate_size=1024 model.vocab_size=4096"
+# Stage, overrides, and each data-parallel rank's documents.
+UNEVEN = {
+    "empty rank": ("sparse", "parallel.cp=2 parallel.zero=3", [[5]]),
+    "empty rank in warm-up": ("warmup", "parallel.cp=2", [[5]]),
+    "uneven shards": ("distill", "parallel.cp=2 parallel.zero=1", [[70, 1, 9]]),
+    "a rank without targets or candidates": ("sparse", "parallel.zero=2", [[104], [1]]),
+}
+SIZED = {
+    "long cp2": ("sparse", f"{LONG} parallel.cp=2", [[4096]]),
+    "long tp2 kept": ("sparse", f"{LONG} parallel.tp=2 recompute=false seq_len=2048", [[2048]]),
+    "wide zero1": ("sparse", f"{WIDE} parallel.zero=1 parallel.cp=2", [[64]]),
+    "wide zero2": ("sparse", f"{WIDE} batch_size=4", [[64], [64]]),
+    "wide zero3": ("sparse", f"{WIDE} parallel.zero=3 parallel.cp=2", [[64]]),
+    "wide frozen": ("warmup", f"{WIDE} model.vocab_size=32768", [[64], [64]]),
+    "wide bf16 zero1": ("lm", f"{WIDE} dtype=bfloat16 parallel.zero=1 seq_len=32", [[32], [32]]),
+}
+
+
+def overrides(case):
+    return f"{COMMON} {case[1]}".split()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("reads the peak resident memory from /proc")
+    folder = tmp_path_factory.mktemp("sizing")
+    # The small cases come first, and load the libraries' code. glibc is told to give freed tensors back.
+    cases = {name: (case[0], overrides(case), case[2]) for name, case in (UNEVEN | SIZED).items()}
+    (folder / "cases.json").write_text(json.dumps(cases))
+    command = torchrun(2, "-m", "tests.train.measure_worker", str(folder))
+    run(command, CUDA_VISIBLE_DEVICES="", MALLOC_MMAP_THRESHOLD_="32768")
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", SIZED)
+def test_planned_memory_and_traffic_match_a_real_update(name, ranks):
+    job = plan_job(load_recipe(EVERY_KIND, overrides(SIZED[name])))
+    stage = next(stage for stage in job.stages if stage.name == SIZED[name][0])
+    needs, layout = Needs(job, torch.device("cpu")), recipe_layout(job, 2)
+    calls = [(kind, sends[1]) for members, kind, _, sends, _ in ranks[0][name]["trace"] if len(members) == 2]
+    sent = sum(size * (0.5 if kind == "broadcast" else 1) for kind, size in calls)
+    assert sum(needs.memory(stage, layout)) == pytest.approx(max(rank[name]["peak"] for rank in ranks), rel=0.25)
+    assert sum(needs.traffic(stage, layout)) == pytest.approx(sent, rel=0.1)
+
+
+@pytest.mark.parametrize("name", UNEVEN | SIZED)
+def test_real_ranks_agree_on_every_collective(name, ranks):
+    assert len(ranks[0][name]["trace"]) > 3
+    assert_traces_agree(rank[name]["trace"] for rank in ranks)
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+def test_one_layer_of_each_kind_stands_for_a_deep_model(recompute):
+    job = published_job(["cksa", "cksa", "sksa"] * 3, 32768, recompute=recompute)
+    with silent_mesh(2, 4) as (mesh, trace):
+        batch = MicroBatch(job.recipe, job.stages[0], mesh, torch.bfloat16, [32768])
+        with Allocations() as memory:
+            batch.train()
+    short = dry_run(job.recipe, job.stages[0], 2, 4, torch.bfloat16)
+    assert short.activations == pytest.approx(memory.peak, rel=0.03)
+    assert short.sent == {group: sum(call.sent for call in trace if call.group == group) for group in ("tp", "cp")}
+    assert short.parameters == short.trained == sum(parameter.numel() for parameter in batch.lm.parameters())
