@@ -24,6 +24,7 @@ def _program() -> None:
 
 def _quieten_libraries() -> None:
     warnings.filterwarnings("ignore", module=r"(megatron|deepspeed)\.")
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 

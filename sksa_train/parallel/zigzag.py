@@ -20,7 +20,10 @@ def zigzag(padded: np.ndarray, chunk_size: int, n_ranks: int) -> tuple[Runs, np.
     is_long = padded * n_ranks * _SHORT_PER_RANK > padded.sum()
     long, short = np.flatnonzero(is_long), np.flatnonzero(~is_long)
     cuts = padded[long, None] // chunk_size * np.arange(2 * n_ranks + 1) // (2 * n_ranks) * chunk_size
-    segment_rank = np.tile(np.r_[:n_ranks, n_ranks - 1 : -1 : -1], len(long))
+    # Under a budget only a document's start is cheap, so by falling length every other one is mirrored.
+    mirrored = np.argsort(np.argsort(-padded[long], kind="stable")) % 2
+    there_and_back = np.r_[:n_ranks, n_ranks - 1 : -1 : -1]
+    segment_rank = np.where(mirrored[:, None], n_ranks - 1 - there_and_back, there_and_back).ravel()
     rows = np.bincount(segment_rank, np.diff(cuts).ravel(), n_ranks)
 
     document = np.r_[long.repeat(2 * n_ranks), short]
