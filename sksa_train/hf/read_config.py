@@ -18,11 +18,11 @@ from sksa_train.hf.config_keys import (
     VERSION_KEY,
 )
 from sksa_train.model.config import ConfigError, ModelConfig, RopeConfig
-from sksa_train.model.patterns import expand
+from sksa_train.model.patterns import MAX_LAYERS, expand
 
 # What transformers assumes for a key that the file leaves out.
 _STOCK_DEFAULTS: dict[str, dict[str, Any]] = {
-    "qwen3": {"qk_norm": True, "head_dim": 128, "max_position_embeddings": 32768},
+    "qwen3": {"qk_norm": True, "head_dim": 128, "num_key_value_heads": 32, "max_position_embeddings": 32768},
     "llama": {"qk_norm": False, "max_position_embeddings": 2048},
     MODEL_TYPE: {},
 }
@@ -30,6 +30,8 @@ _ONLY_VALUE = {
     "hidden_act": "silu",
     "attention_dropout": 0,
     "use_sliding_window": False,
+    "is_causal": True,
+    "rope_interleaved": False,
     "partial_rotary_factor": 1,
     "quantization_config": None,
     "summary_independent_qk_norm": False,
@@ -49,12 +51,15 @@ _SKSA_DEFAULTS = {
 
 def read_config(file: Mapping[str, Any]) -> ModelConfig:
     model_type = file.get("model_type")
-    if model_type not in _STOCK_DEFAULTS:
+    if not isinstance(model_type, str) or model_type not in _STOCK_DEFAULTS:
         raise UserError(f"model_type {model_type!r} is not supported; use one of {', '.join(_STOCK_DEFAULTS)}")
     if file.get(VERSION_KEY, 0) > FORMAT_VERSION:
         raise UserError(f"{VERSION_KEY} is {file[VERSION_KEY]}; upgrade sksa-train to read this export")
-    given = _STOCK_DEFAULTS[model_type] | {key: value for key, value in file.items() if value is not None}
+    if file.get("auto_map") and model_type != MODEL_TYPE and not {"use_summary_attention", VERSION_KEY} & set(file):
+        raise UserError(f"auto_map names code of the model's own; remove it if that computes a stock {model_type}")
+    given = {key: value for key, value in {**_STOCK_DEFAULTS[model_type], **file}.items() if value is not None}
     try:
+        _check_sizes(given)
         _refuse_others(given, _ONLY_VALUE)
         if other := set(given.get("layer_types", ())) - {"full_attention"}:
             raise UserError(f"layer_types holds {other.pop()!r}, which is not supported")
@@ -81,6 +86,18 @@ def read_config(file: Mapping[str, Any]) -> ModelConfig:
         raise UserError(f"the key {error} is missing") from None
     except ConfigError as error:
         raise UserError(str(error)) from None
+    except (TypeError, AttributeError) as error:
+        raise UserError(f"a value has the wrong type ({error})") from None
+
+
+def _check_sizes(given: Mapping[str, Any]) -> None:
+    """Before anything divides by them or allocates."""
+    for item in fields(ModelConfig):
+        size = given.get(item.name, 1)
+        if item.type is int and (type(size) is not int or size < 1):
+            raise UserError(f"{item.name} is {size!r}; it must be a positive integer")
+    if given["num_hidden_layers"] > MAX_LAYERS:
+        raise UserError(f"num_hidden_layers is {given['num_hidden_layers']}; at most {MAX_LAYERS} are supported")
 
 
 def _refuse_others(given: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
@@ -92,6 +109,8 @@ def _refuse_others(given: Mapping[str, Any], supported: Mapping[str, Any]) -> No
 def _read_rope(given: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 4 writes `rope_theta` and `rope_scaling`; 5 writes `rope_parameters`."""
     stated = given.get("rope_scaling") or given.get("rope_parameters") or {}
+    if given.get("rope_parameters", stated) != stated:
+        raise UserError("rope_scaling and rope_parameters differ; put all RoPE settings in rope_parameters")
     rope = {key: value for key, value in stated.items() if value is not None}
     rope["theta"] = rope.pop("rope_theta", given.get("rope_theta", 10000.0))
     rope["type"] = rope.pop("rope_type", rope.get("type", "default"))

@@ -69,6 +69,8 @@ class HuggingFaceSource:
         folder = self._fetch("*.json")
         try:
             self.file: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+            if not isinstance(self.file, dict):
+                raise ValueError("it must hold a JSON object")
             self.config = read_config(self.file)
         except (OSError, ValueError) as error:
             raise UserError(f"{name}/config.json: {error}") from None
@@ -91,10 +93,8 @@ class HuggingFaceSource:
     def files(self) -> dict[str, Path]:
         """The file of each tensor, once all are known to be what the config describes."""
         folder = self._fetch("model*.safetensors")
-        index = folder / "model.safetensors.index.json"
-        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
         files, shapes = {}, {}
-        for path in (folder / name for name in sorted(names)):
+        for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as tensors:
                     for name in tensors.keys():  # noqa: SIM118
@@ -108,6 +108,10 @@ class HuggingFaceSource:
             if shapes.get(name) != expected.get(name) and not (redundant or unused):
                 found, wanted = (list(x[name]) if name in x else "absent" for x in (shapes, expected))
                 raise UserError(f"{self.name}: {name} is {found} in the weights, but {wanted} by config.json")
+        if HEAD in files and self.config.tie_word_embeddings:
+            with safe_open(files[HEAD], "pt") as head, safe_open(files[EMBEDDING], "pt") as table:
+                if not head.get_tensor(HEAD).equal(table.get_tensor(EMBEDDING)):
+                    raise UserError(f"{self.name}: {HEAD} is not the embedding; set tie_word_embeddings to false")
         return files
 
     def fill(self, pieces: Iterable[Piece]) -> None:
@@ -120,6 +124,17 @@ class HuggingFaceSource:
             with safe_open(path, "pt") as tensors:
                 for piece in in_file:
                     piece.data.copy_(tensors.get_slice(piece.name)[piece.slices])
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """As in transformers, one whole file wins over an index."""
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.exists() or not index.exists():
+        return [whole]
+    try:
+        return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{index} does not map tensors to files ({error}); copy it again") from None
 
 
 def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
