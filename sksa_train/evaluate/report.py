@@ -1,0 +1,174 @@
+"""An evaluation: every variant of a model on the same texts, gathered into one report."""
+
+import json
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from rich.progress import track
+
+from sksa_train.data.builtin import BUILTIN, prepare_builtin
+from sksa_train.data.dataset import Dataset
+from sksa_train.data.tokenizer import Encoder, load_tokenizer
+from sksa_train.errors import UserError
+from sksa_train.evaluate.pictures import draw_report
+from sksa_train.evaluate.scoring import Scorer, Scores
+from sksa_train.evaluate.texts import NEEDLES, Question, hide_numbers, stretches
+from sksa_train.evaluate.variants import Variant, variants_of
+from sksa_train.hf.load import build_model
+from sksa_train.hf.sources import Source, open_source
+from sksa_train.model.indexer_loss import RouteQuality
+from sksa_train.parallel.mesh import host_group, join_job
+
+REPORT, REPORT_VERSION = "report.json", 1
+_POSITION_BINS = 16
+Report = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `sksa-train eval`."""
+
+    source: str
+    output: Path
+    data: Sequence[str] = (BUILTIN[1],)
+    seq_len: int | None = None
+    samples: int = 8
+    baseline: str | None = None
+    budgets: Sequence[int] = ()
+    retrieval: bool = True
+    retrieval_lengths: Sequence[int] = ()
+    depths: int = 5
+    trials: int = 2
+    tokenizer: str | None = None
+    dtype: str = "auto"
+
+
+def evaluate(settings: Settings) -> Report:
+    """Every rank calls this and gets the report. The first also writes it, with its pictures."""
+    device = join_job()
+    _check_output(settings.output)
+    source = open_source(settings.source)
+    variants = variants_of(source, open_source(settings.baseline) if settings.baseline else None, settings.budgets)
+    automatic = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = automatic if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    with tempfile.TemporaryDirectory() as scratch:
+        texts = Texts(settings, source, Path(scratch))
+    dist.barrier(host_group())
+
+    report: Report = {"version": REPORT_VERSION, "source": settings.source, "baseline": settings.baseline}
+    report |= {"dtype": str(dtype).removeprefix("torch."), "seq_len": texts.seq_len, "reference": variants[0].name}
+    report |= {"samples": {name: len(found) for name, found in texts.samples.items()}}
+    report |= {"position_edges": texts.edges.tolist(), "retrieval": texts.grid, "variants": {}}
+    route_maps: dict[int, np.ndarray] = {}
+    for variant in variants:
+        model = build_model(variant.source, dtype, device, variant.config)
+        scorer = Scorer(model, variant.uses_routes, device, dist.group.WORLD)
+        report["variants"][variant.name] = _measure(variant, scorer, texts, route_maps)
+        del model, scorer
+    for entry in report["variants"].values():
+        for name, figures in entry["data"].items():
+            reference = report["variants"][report["reference"]]["data"][name]
+            figures["perplexity_ratio"] = figures["perplexity"] / reference["perplexity"]
+    if dist.get_rank() == 0:
+        (settings.output / REPORT).write_text(json.dumps(report, indent=1) + "\n")
+        draw_report(report, route_maps, settings.output)
+    return report
+
+
+def _check_output(folder: Path) -> None:
+    if (folder / REPORT).exists():
+        raise UserError(f"{folder} already holds a report; remove it or name another folder with --output")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"--output: cannot write to {folder} ({error.strerror})") from None
+
+
+class Texts:
+    """All that the variants read. Making it first finds any mistake before the work starts."""
+
+    def __init__(self, settings: Settings, source: Source, scratch: Path) -> None:
+        vocab_size, longest = source.config.vocab_size, source.config.max_position_embeddings
+        name, builtin = settings.tokenizer or source.tokenizer, set(settings.data) & set(BUILTIN)
+        if not name and (builtin or settings.retrieval):
+            raise UserError("the model has no tokenizer; give --tokenizer, or prepared --data and --no-retrieval")
+        tokenizer = load_tokenizer(name) if name else None
+        if tokenizer and len(tokenizer) > vocab_size:
+            raise UserError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {vocab_size}")
+        corpora = {}
+        for text in dict.fromkeys(settings.data):
+            if text in builtin:
+                prepare_builtin(text, tokenizer, scratch / text)
+            data = Dataset(str(scratch / text) if text in builtin else text)
+            data.check(vocab_size, tokenizer=tokenizer)
+            corpora |= {corpus.prefix if data.is_list else text: corpus for corpus in data.shares}
+        read = partial(stretches, vocab_size=vocab_size, opening=Encoder(tokenizer).opening if tokenizer else ())
+
+        self.seq_len = settings.seq_len or max(2, min(longest, *(int(x.lengths.max()) for x in corpora.values())))
+        if (asked := max((self.seq_len, *settings.retrieval_lengths))) > longest:
+            raise UserError(f"a length of {asked} is past the model's max_position_embeddings ({longest})")
+        self.samples = {text: read(x, self.seq_len, settings.samples) for text, x in corpora.items()}
+        self.edges = np.unique(np.arange(_POSITION_BINS + 1) * (self.seq_len - 1) // _POSITION_BINS)
+
+        self.grid: dict[str, Any] | None = None
+        self.questions: dict[str, list[Question]] = {}
+        if settings.retrieval:
+            lengths = sorted(set(settings.retrieval_lengths or (self.seq_len // 2, self.seq_len)))
+            depths = ((np.arange(settings.depths) + 0.5) / settings.depths).tolist()
+            self.grid = {"lengths": lengths, "depths": depths, "trials": settings.trials}
+            encoder, first = Encoder(tokenizer), next(iter(corpora.values()))
+            hay = {n: read(first, n, settings.trials) for n in lengths}
+            cells = [(n, row, trial) for n in lengths for row in range(len(depths)) for trial in range(settings.trials)]
+            for task, needles in NEEDLES.items():
+                self.questions[task] = [
+                    hide_numbers(encoder, hay[n][trial % len(hay[n])], depths[row], needles, [n, row, trial])
+                    for n, row, trial in cells
+                ]
+
+
+def _measure(variant: Variant, scorer: Scorer, texts: Texts, route_maps: dict[int, np.ndarray]) -> Report:
+    """Also fills `route_maps`, from the first sample that the sparse model reads."""
+
+    def shown(items: Sequence[Any], what: str) -> Any:
+        console = Console(stderr=True)
+        hidden = dist.get_rank() > 0 or not console.is_terminal
+        return track(items, f"{variant.name}: {what}", console=console, transient=True, disable=hidden)
+
+    entry: Report = {"kind": variant.kind, "keys_visible": variant.keys_visible, "data": {}}
+    for name, samples in texts.samples.items():
+        scores = []
+        for sample in shown(samples, "perplexity"):
+            found = scorer.score(sample, variant.kind == "sparse")
+            if variant.name == "sparse" and not route_maps:
+                route_maps |= found.route_maps
+            scores.append(found._replace(route_maps={}))
+        entry["data"][name] = _figures(scores, texts.edges)
+    if texts.grid and variant.budget is None:
+        entry["retrieval"] = {}
+        for task, questions in texts.questions.items():
+            right = [scorer.completes(*question) for question in shown(questions, task)]
+            by_cell = np.reshape(right, (len(texts.grid["lengths"]), len(texts.grid["depths"]), -1)).mean(2)
+            entry["retrieval"][task] = {"accuracy": float(by_cell.mean()), "by_length_and_depth": by_cell.tolist()}
+    return entry
+
+
+def _figures(scores: Sequence[Scores], edges: np.ndarray) -> Report:
+    losses = np.stack([score.losses for score in scores])
+    by_position = np.add.reduceat(losses.mean(0), edges[:-1]) / np.diff(edges)
+    figures: Report = {"loss": float(losses.mean()), "perplexity": math.exp(losses.mean())}
+    figures |= {"loss_by_sample": losses.mean(1).tolist(), "perplexity_by_position": np.exp(by_position).tolist()}
+    figures["layers"] = {}
+    for layer in scores[0].route_quality:
+        rows, *sums = np.sum([score.route_quality[layer] for score in scores], 0).tolist()
+        if rows:
+            figures["layers"][str(layer)] = {k: x / rows for k, x in zip(RouteQuality._fields[1:], sums, strict=True)}
+    return figures

@@ -1,0 +1,76 @@
+"""One document through a model, its rows dealt over the ranks. Every rank gets the whole result."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sksa_train.model.decoder import CausalLM
+from sksa_train.model.passes import Notes, Pass
+from sksa_train.model.view import View
+from sksa_train.ops.lm_loss import IGNORE
+from sksa_train.parallel.sharded_view import view_of
+
+_MAP_SIDE = 256
+
+
+class Scores(NamedTuple):
+    losses: np.ndarray  # [tokens - 1]: of predicting the next token, from each position
+    route_quality: dict[int, np.ndarray]  # per indexed layer, the sums of `RouteQuality`
+    route_maps: dict[int, np.ndarray]  # per indexed layer, [queries, bins of keys]: the share that is selected
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: CausalLM
+    sparse: bool
+    device: torch.device
+    group: Any
+    backend: str = "auto"
+
+    def _run(self, tokens: np.ndarray, diagnose: bool = False) -> tuple[View, Tensor, list[Notes]]:
+        view = view_of([len(tokens)], self.model.config.chunk_size, self.device, self.group)
+        notes = self.model.model.new_notes()
+        run = Pass(view, self.backend, self.sparse, diagnose=diagnose)
+        return view, self.model.model(view.pick(tokens, 0), run, notes)[0], notes
+
+    def _total(self, share: Tensor) -> np.ndarray:
+        dist.all_reduce(share, group=self.group)
+        return share.cpu().numpy()
+
+    @torch.no_grad()
+    def score(self, tokens: np.ndarray, watch_routes: bool) -> Scores:
+        view, hidden, notes = self._run(tokens, watch_routes)
+        mine = self.model.lm_head(hidden, view.pick(np.append(tokens[1:], IGNORE), IGNORE)).cross_entropy
+        losses = mine.new_zeros(len(tokens)).index_add_(0, view.tensor(view.token_index, torch.int64), mine)
+        scores = Scores(self._total(losses)[:-1].astype(np.float64), {}, {})
+        for layer, indexer in self.model.config.indexers.items() if watch_routes else ():
+            quality, routes = notes[layer].route_quality, notes[layer].routes
+            assert quality is not None and routes is not None
+            scores.route_quality[layer] = self._total(quality)
+            scores.route_maps[layer] = self._total(_route_map(view, routes, indexer.block_size))
+        return scores
+
+    @torch.no_grad()
+    def completes(self, prompt: np.ndarray, answer: np.ndarray) -> bool:
+        """Whether greedy decoding gives the answer: it does if each token is the likeliest after those before."""
+        view, hidden, _ = self._run(np.append(prompt, answer[:-1]))
+        rows = np.flatnonzero(view.is_real & (view.position >= len(prompt) - 1))
+        guesses = self.model.lm_head(hidden[view.tensor(rows, torch.int64)]).argmax(1)
+        wanted = view.tensor(answer[view.position[rows] - len(prompt) + 1], torch.int64)
+        return not self._total((guesses != wanted).sum())
+
+
+def _route_map(view: View, routes: Tensor, block_size: int) -> Tensor:
+    """Keys fall into bins of whole blocks, and the last query of each bin stands for it."""
+    length = int(view.lengths[0])
+    blocks_per_bin = -(-length // (_MAP_SIDE * block_size))
+    size = blocks_per_bin * block_size
+    side = -(-length // size)
+    rows = np.flatnonzero(view.is_real & ((view.position % size == size - 1) | (view.position == length - 1)))
+    chosen = routes[view.tensor(rows, torch.int64)].long()
+    cells = view.tensor(view.position[rows] // size, torch.int64)[:, None] * side + chosen // blocks_per_bin
+    return torch.bincount(cells[chosen >= 0], minlength=side**2).view(side, side) / blocks_per_bin

@@ -1,0 +1,60 @@
+"""What an evaluation reads: stretches of long documents, and the same with numbers hidden in them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sksa_train.data.corpus import Corpus
+from sksa_train.data.tokenizer import Encoder
+from sksa_train.errors import UserError
+
+NEEDLES = {"single_key": 1, "multi_key": 4}
+_NAMES = ("apple", "river", "tiger", "window", "garden", "silver", "doctor", "winter", "castle", "pencil", "ocean")
+
+
+def stretches(corpus: Corpus, length: int, count: int, vocab_size: int, opening: Sequence[int]) -> list[np.ndarray]:
+    """Up to `count`, spread evenly over the corpus. None overlaps another or leaves its document.
+
+    Each starts with `opening`: a model that was trained with a BOS token does badly without it.
+    """
+    ends = np.cumsum(corpus.lengths // length)
+    if not (total := int(ends[-1])):
+        raise UserError(
+            f"the longest document of {corpus.prefix} has {corpus.lengths.max()} tokens, fewer than {length}; "
+            "use longer documents or a shorter length"
+        )
+    count = min(count, total)
+    chosen = (2 * np.arange(count) + 1) * total // (2 * count)
+    document = np.searchsorted(ends, chosen, "right")
+    starts = corpus.starts[document] + (chosen - np.r_[0, ends][document]) * length
+    found = [corpus.tokens[start : start + length].astype(np.int64) for start in starts]
+    for tokens in found:
+        corpus.check_ids(tokens, vocab_size)
+        tokens[: len(opening)] = opening
+    return found
+
+
+class Question(NamedTuple):
+    prompt: np.ndarray
+    answer: np.ndarray
+
+
+def hide_numbers(encoder: Encoder, text: np.ndarray, depth: float, n_needles: int, seed: list[int]) -> Question:
+    """Prompt and answer are as long as `text`. The number asked for is at `depth`, the others anywhere."""
+    rng = np.random.default_rng(seed)
+    names, numbers = rng.choice(_NAMES, n_needles, replace=False), rng.choice(90000, n_needles, replace=False) + 10000
+
+    def encoded(*texts: str) -> list[np.ndarray]:
+        return [encoder([text])[0][len(encoder.opening) : -1] for text in texts]
+
+    # The question repeats its needle token for token, wherever the tokenizer would put a boundary.
+    leads = encoded(*(f"\nThe pass key of the {name} is" for name in names))
+    answers = encoded(*(f" {number}" for number in numbers))
+    needles = [np.concatenate([*parts, *encoded(".\n")]) for parts in zip(leads, answers, strict=True)]
+    taken = sum(map(len, (*needles, leads[0], answers[0])))
+    if (room := len(text) - taken) < 1:
+        raise UserError(f"retrieval needs more than {taken} tokens, not {len(text)}; raise it or use --no-retrieval")
+    places = np.r_[round(depth * room), rng.integers(room + 1, size=n_needles - 1)].clip(min=1)
+    prompt = np.insert(text[:room], places.repeat([len(needle) for needle in needles]), np.concatenate(needles))
+    return Question(np.append(prompt, leads[0]), answers[0])

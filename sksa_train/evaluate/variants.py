@@ -1,0 +1,65 @@
+"""The ways of running a model that an evaluation compares."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from sksa_train.errors import UserError
+from sksa_train.hf.sources import Source
+from sksa_train.model.config import ConfigError, ModelConfig
+
+_WINDOW_SINKS = 4  # a window without sinks collapses, and would flatter any indexer
+
+
+class Variant(NamedTuple):
+    kind: str  # baseline, dense, sparse or window; `model` if there is no indexer to vary
+    source: Source
+    config: ModelConfig
+    budget: int | None = None  # set in a sweep
+
+    @property
+    def name(self) -> str:
+        return self.kind if self.budget is None else f"{self.kind}@{self.budget}"
+
+    @property
+    def uses_routes(self) -> bool:
+        return self.config.sparse if self.kind == "baseline" else self.kind != "dense"
+
+    @property
+    def keys_visible(self) -> int | None:
+        """To a query of an indexed layer: its budget and its window."""
+        sizes = [own.budget + own.local_window for own in self.config.indexers.values()]
+        return max(sizes) if sizes and self.uses_routes else None
+
+
+def variants_of(source: Source, baseline: Source | None, budgets: Sequence[int]) -> list[Variant]:
+    """The first is what the others are measured against."""
+    config = source.config
+    variants = [Variant("baseline", baseline, baseline.config)] if baseline else []
+    if baseline and baseline.config.vocab_size != config.vocab_size:
+        raise UserError(f"--baseline has {baseline.config.vocab_size} tokens, and the model {config.vocab_size}")
+    if not config.indexers:
+        if budgets:
+            raise UserError("--budget needs a model with S-KSA or DSA layers")
+        return [*variants, Variant("model", source, config)]
+    variants.append(Variant("dense", source, config))
+    for budget in (None, *sorted(set(budgets))):
+        try:
+            sparse = config if budget is None else _with_indexers(config, lambda _, n=budget: {"budget": n})  # type: ignore[misc]
+        except ConfigError as error:
+            raise UserError(f"--budget {budget}: {error}") from None
+        window = _with_indexers(sparse, _as_window)
+        variants += [Variant("sparse", source, sparse, budget), Variant("window", source, window, budget)]
+    return variants
+
+
+def _with_indexers(config: ModelConfig, changes: Callable[[Any], dict[str, int]]) -> ModelConfig:
+    used = {kind: getattr(config, kind) for kind in ("sksa", "dsa") if kind in config.kinds}
+    return replace(config, **{kind: replace(own, **changes(own)) for kind, own in used.items()})
+
+
+def _as_window(own: Any) -> dict[str, int]:
+    """Only the sinks are selected, and the rest of the budget goes to the window."""
+    sinks = min(own.budget, max(own.sink_tokens, math.lcm(_WINDOW_SINKS, own.block_size)))
+    return {"budget": sinks, "sink_tokens": sinks, "local_window": own.local_window + own.budget - sinks}
