@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from sksa_train.data.builtin import BUILTIN
-from sksa_train.data.corpus import Corpus
+from sksa_train.data.dataset import Dataset
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import Source, open_source
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.parameters import parameter_group, parameter_shapes
+from sksa_train.train.new_weights import copied_width
 from sksa_train.train.recipe import Recipe, Stage
 from sksa_train.train.recipe_file import merged, validated
 
@@ -93,14 +94,15 @@ class Job:
                 )
         return dp
 
-    def check_files(self) -> None:
-        data = self.recipe.data
+    def check_files(self, tokenizer: Any = None) -> None:
+        data, vocab_size = self.recipe.data, self.stages[0].config.vocab_size
         for key, prefixes in (("data.train", data.train), ("data.held_out", data.held_out or {})):
             for prefix in prefixes:
                 if prefix in BUILTIN and not self.tokenizer:
                     raise UserError(f"{key} is built-in text, which needs a `tokenizer`; `bytes` needs no download")
                 try:
-                    prefix in BUILTIN or Corpus(prefix)
+                    if prefix not in BUILTIN:
+                        Dataset(prefix).check(vocab_size, max(stage.seq_len for stage in self.stages), tokenizer)
                 except UserError as error:
                     raise UserError(f"{key}: {error}") from None
 
@@ -125,6 +127,7 @@ def plan_job(recipe: Recipe) -> Job:
             _check_growth(previous, config, key)
         if spec.steps:
             _check_stage(spec, config, seq_len, key)
+            _check_new_indexers(previous, config, key)
             first_step = stages[-1].last_step + 1 if stages else 1
             groups = _trained_groups(spec, config, key)
             stages.append(StagePlan(spec, config, first_step, seq_len, spec.batch_size or recipe.batch_size, groups))
@@ -150,6 +153,23 @@ def _check_growth(before: ModelConfig, after: ModelConfig, key: str) -> None:
             raise UserError(
                 f"{key}: the `model` settings turn {name} from {was} into {becomes}; "
                 "keep the sizes of the weights that this stage starts from"
+            )
+
+
+def _check_new_indexers(before: ModelConfig | None, after: ModelConfig, key: str) -> None:
+    for index, layer in enumerate(after.layer_specs):
+        own, is_new = layer.indexer, before is None or before.layer_specs[index].kind != layer.kind
+        if own is None or own.start == "random" or not is_new:
+            continue
+        problem = f"{key}: model.{layer.kind}.start is backbone, which needs"
+        if before is None:
+            raise UserError(f"{problem} a trained one; set `init`, or add the indexers in a later stage")
+        if layer.kind == "sksa" and after.sksa.v_source != "independent":
+            raise UserError(f"{problem} v_source: independent")
+        if not copied_width(after, own):
+            raise UserError(
+                f"{problem} head_dim - rope_dim of at least {2 * after.num_key_value_heads} and a query_rank of "
+                f"at least {2 * after.num_attention_heads}; raise them, or use start: random"
             )
 
 

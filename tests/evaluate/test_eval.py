@@ -1,0 +1,180 @@
+import json
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+
+import sksa_train
+from sksa_train.data.corpus import Corpus, write_corpus
+from sksa_train.data.tokenizer import Encoder, load_tokenizer
+from sksa_train.errors import UserError
+from sksa_train.evaluate import report as report_module
+from sksa_train.evaluate.report import Settings, evaluate
+from sksa_train.evaluate.scoring import Scorer
+from sksa_train.evaluate.texts import hide_numbers, stretches
+from tests.train.jobs import EVERY_KIND, run, torchrun, train_here, write_random_corpus
+
+pytestmark = pytest.mark.xdist_group("eval")
+LENGTH, CPU = 301, torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A corpus, a dense model by transformers, its S-KSA retrofit, and a run of every kind with mix_coeff above 0."""
+    folder = tmp_path_factory.mktemp("eval")
+    data = write_random_corpus(folder / "text", [LENGTH, 40, LENGTH + 7], vocab_size=257)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=257, initializer_range=0.3, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "dense")
+    common = [f"data.train={data}", "data.held_out=null", "tokenizer=bytes", "wandb.mode=disabled", "stop_after=1"]
+    small = ["seq_len=128", "model.sksa.budget=24", "model.sksa.local_window=16", "model.sksa.block_size=2"]
+    train_here("smollm2_135m_sksa", *common, *small, f"init={folder}/dense", f"output_dir={folder}/retrofit")
+    wider = ["model.vocab_size=257", "model.max_position_embeddings=512"]
+    train_here(EVERY_KIND, *common, *wider, f"output_dir={folder}/mixed")
+    return folder
+
+
+def settings(folder, model, output, **changes):
+    plain = Settings(str(folder / model), output, [str(folder / "text")], LENGTH, retrieval=False, dtype="float32")
+    return replace(plain, **changes)
+
+
+def samples(folder):
+    tokens = torch.tensor(Corpus(str(folder / "text")).tokens.astype(np.int64))
+    return torch.stack([tokens[:LENGTH], tokens[LENGTH + 40 :][:LENGTH]])
+
+
+@torch.no_grad()
+def test_every_variant_has_the_perplexity_of_transformers_under_its_mask(folder, tmp_path):
+    changes = {"budgets": [8, 320], "baseline": str(folder / "dense")}
+    report = evaluate(settings(folder, "retrofit", tmp_path, **changes))
+    found = {name: entry["data"][str(folder / "text")] for name, entry in report["variants"].items()}
+    tokens, theirs = samples(folder), transformers.LlamaForCausalLM.from_pretrained(folder / "dense")
+    query, key = torch.arange(LENGTH)[:, None], torch.arange(LENGTH)
+
+    def window(width):
+        seen = (key <= query) & ((key < 4) | (key >= (query - width + 1) // 2 * 2))
+        return theirs(tokens, attention_mask=seen.expand(2, 1, -1, -1)).logits
+
+    dense, sparse = theirs(tokens).logits, sksa_train.load_model(folder / "retrofit")(tokens).logits
+    expected = dict.fromkeys(["baseline", "dense", "sparse@320", "window@320"], dense)
+    expected |= {"sparse": sparse, "window": window(36), "window@8": window(20)}
+    edges = report["position_edges"]
+    for name, logits in expected.items():
+        losses = F.cross_entropy(logits[:, :-1].mT, tokens[:, 1:], reduction="none")
+        by_position = [losses[:, lo:hi].mean().exp().item() for lo, hi in pairwise(edges)]
+        assert found[name]["perplexity_by_position"] == pytest.approx(by_position, rel=1e-4)
+        assert found[name]["perplexity"] == pytest.approx(losses.mean().exp().item(), rel=1e-5)
+        assert found[name]["perplexity_ratio"] == pytest.approx(
+            found[name]["perplexity"] / found["dense"]["perplexity"]
+        )
+    assert len({round(found[name]["loss"], 4) for name in ("dense", "sparse", "sparse@8", "window", "window@8")}) == 5
+    assert [report["variants"][name]["keys_visible"] for name in ("dense", "sparse", "window")] == [None, 40, 40]
+    for layer in ("0", "1"):
+        small, large = (found[name]["layers"][layer] for name in ("sparse@8", "sparse"))
+        assert 0 < small["captured_mass"] < large["captured_mass"] < large["oracle_mass"] < 1
+    assert json.loads((tmp_path / "report.json").read_text()) == report
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"perplexity", "layers", "routes", "budget"}
+
+
+def test_a_dense_model_on_built_in_text(folder, tmp_path):
+    report = evaluate(
+        settings(folder, "dense", tmp_path, data=Settings.data, tokenizer="bytes", seq_len=None, samples=1)
+    )
+    assert (list(report["variants"]), report["seq_len"]) == (["model"], 2048)
+
+
+@torch.no_grad()
+def test_the_route_map_shows_the_routes(folder):
+    model, tokens = sksa_train.load_model(folder / "retrofit"), samples(folder)[0, :200]
+    found = Scorer(model, True, CPU, dist.group.WORLD).score(tokens.numpy(), True).route_maps[1]
+    routes = model(tokens[None], return_routes=True).routes[1][0, 1::2]
+    assert [np.flatnonzero(row).tolist() for row in found] == [row[row >= 0].tolist() for row in routes]
+
+
+@torch.no_grad()
+def test_ranks_give_the_result_of_one_and_judge_answers_as_greedy_decoding_does(folder, tmp_path, monkeypatch):
+    model, tokens = sksa_train.load_model(folder / "mixed"), samples(folder)[0, :62]
+    assert model.config.summary.mix_coeff > 0
+    for _ in range(20):  # long enough to lie on both ranks
+        tokens = torch.cat([tokens, model(tokens[None]).logits[0, -1:].argmax(1)])
+    prompt, answer = tokens[:62].tolist(), tokens[62:].tolist()
+    spoilt = [*answer[:-1], (answer[-1] + 1) % 257]
+    (tmp_path / "questions").write_text(json.dumps([[prompt, answer, True], [prompt, spoilt, False]]))
+    options = f"--data {folder}/text --seq-len {LENGTH} --retrieval-length {LENGTH} --depths 1 --trials 1".split()
+    command = ["-m", "tests.evaluate.worker", f"{tmp_path}/questions", "eval", f"{folder}/mixed", *options]
+    printed = run(torchrun(2, *command, "--output", f"{tmp_path}/two"), CUDA_VISIBLE_DEVICES="").stdout
+    monkeypatch.setattr(report_module, "draw_report", lambda *_: None)
+    changes = {"retrieval": True, "retrieval_lengths": [LENGTH], "depths": 1, "trials": 1}
+    one = evaluate(settings(folder, "mixed", tmp_path / "one", **changes))
+
+    def leaves(tree, path=""):
+        if not isinstance(tree, dict | list):
+            return {path: tree} if isinstance(tree, int | float) else {}
+        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        return {name: leaf for key, item in items for name, leaf in leaves(item, f"{path}/{key}").items()}
+
+    two = json.loads((tmp_path / "two" / "report.json").read_text())
+    assert leaves(two) == pytest.approx(leaves(one), rel=1e-4)
+    figures = two["variants"]["sparse"]["data"][f"{folder}/text"]
+    assert list(figures["layers"]) == ["1", "3"]
+    assert printed.count(f"{figures['perplexity']:.3f}") == 1
+    assert (tmp_path / "two" / "retrieval.png").exists()
+
+
+def test_the_retrieval_grid_is_by_length_and_then_depth(folder, tmp_path, monkeypatch):
+    def reads_the_last_100_tokens(_, prompt, answer):
+        return answer.astype(np.uint8).tobytes() in prompt[-100:].astype(np.uint8).tobytes()
+
+    monkeypatch.setattr(Scorer, "completes", reads_the_last_100_tokens)
+    monkeypatch.setattr(report_module, "draw_report", lambda *_: None)
+    changes = {"retrieval": True, "retrieval_lengths": [300, 240], "depths": 3, "tokenizer": "bytes"}
+    result = evaluate(settings(folder, "dense", tmp_path, **changes))["variants"]["model"]["retrieval"]["single_key"]
+    assert result == {"accuracy": pytest.approx(1 / 3), "by_length_and_depth": [[0, 0, 1], [0, 0, 1]]}
+
+
+@pytest.mark.parametrize("n_needles", [1, 4])
+@pytest.mark.parametrize("depth", [0.1, 0.9])
+def test_a_question_has_one_answer_at_its_depth(depth, n_needles):
+    question = hide_numbers(Encoder(load_tokenizer("bytes")), np.full(2000, ord("x")), depth, n_needles, [0])
+    text = bytes(np.concatenate(question).tolist()).decode()
+    before, asked = text.rsplit("\n", 1)
+    assert len(text) == 2000 and asked.endswith(bytes(question.answer.tolist()).decode())
+    assert (before.count("pass key"), before.count(asked[:-6]), before.count(f"\n{asked}.\n")) == (n_needles, 1, 1)
+    assert before[: before.index(asked)].count("x") / before.count("x") == pytest.approx(depth, abs=0.01)
+
+
+def test_stretches_are_spread_over_the_long_documents(tmp_path):
+    write_corpus(tmp_path / "c", np.split(np.arange(100), [25, 30, 90]), 100)
+    corpus = Corpus(str(tmp_path / "c"))
+    assert [x[0] for x in stretches(corpus, 20, 9, 100, ())] == [0, 30, 50, 70]
+    assert [x.tolist() for x in stretches(corpus, 20, 2, 100, [7])] == [[7, *range(31, 50)], [7, *range(71, 90)]]
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "message"),
+    [
+        ("retrofit", {"seq_len": 400}, "has 308 tokens, fewer than 400"),
+        ("retrofit", {"seq_len": 4096}, "max_position_embeddings"),
+        ("retrofit", {"budgets": [7]}, "--budget 7: budget is 7; use a multiple of 2"),
+        ("retrofit", {"retrieval": True, "retrieval_lengths": [50]}, "retrieval needs more than"),
+        ("retrofit", {"data": ["nowhere"]}, "nowhere.bin does not exist"),
+        ("dense", {"budgets": [8]}, "needs a model with S-KSA or DSA"),
+        ("dense", {"retrieval": True}, "no tokenizer"),
+    ],
+)
+def test_a_mistake_is_named(model, changes, message, folder, tmp_path):
+    with pytest.raises(UserError, match=message):
+        evaluate(settings(folder, model, tmp_path, **changes))
+
+
+def test_an_earlier_report_is_kept(folder, tmp_path):
+    (tmp_path / "report.json").write_text("{}")
+    with pytest.raises(UserError, match="already holds a report"):
+        evaluate(settings(folder, "dense", tmp_path))

@@ -1,0 +1,19 @@
+"""On each rank: score the answers in a file, then run the command line."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch.distributed as dist
+
+import sksa_train
+from sksa_train.cli.app import main
+from sksa_train.evaluate.scoring import Scorer
+from sksa_train.parallel.mesh import join_job
+
+questions, device = Path(sys.argv.pop(1)), join_job()
+scorer = Scorer(sksa_train.load_model(sys.argv[2]), True, device, dist.group.WORLD)
+for prompt, answer, right in json.loads(questions.read_text()):
+    assert scorer.completes(np.array(prompt), np.array(answer)) == right
+main()
