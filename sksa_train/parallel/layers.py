@@ -34,6 +34,16 @@ class RowLinear(_AsPlainLinear, tensor_parallel.RowParallelLinear):
     pass
 
 
+class Embedding(tensor_parallel.VocabParallelEmbedding):
+    def forward(self, tokens: Tensor) -> Tensor:
+        if not tokens.is_cpu or self.weight.dtype == torch.float32:
+            return super().forward(tokens)
+        # On a CPU, PyTorch would add up a token's gradients in the weight's precision.
+        distinct, index = tokens.unique(return_inverse=True)
+        rows = super().forward(distinct)
+        return nn.functional.embedding(index, rows.float()).to(rows.dtype)
+
+
 class TensorParallelParts(Parts):
     def __init__(self, group: Any, dtype: torch.dtype) -> None:
         self.group, self.size, self.rank = group, group.size(), group.rank()
@@ -60,7 +70,7 @@ class TensorParallelParts(Parts):
 
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
         rows = round_up(vocab_size, self.size * _VOCABULARY_ALIGNMENT)
-        layer = tensor_parallel.VocabParallelEmbedding(rows, width, **self._options)
+        layer = Embedding(rows, width, **self._options)
         self.split(layer.weight, 0)
         return layer
 

@@ -20,13 +20,12 @@ from sksa_train.train.batches import Batch, Pack
 from sksa_train.train.job import StagePlan
 from sksa_train.train.objective import Measures, Objective, Request
 from sksa_train.train.recipe import LossWeights, Recipe
-from sksa_train.train.zero_state import ZeroState
+from sksa_train.train.zero_state import ZeroState, forgetting_recomputed_modules
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
 # Otherwise a CPU job starts by compiling a shared-memory all-reduce for most of a minute.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 _BUCKET_ELEMENTS = 10**8
-_SUB_GROUP_ELEMENTS = 10**9  # ZeRO-3 updates so many at a time
 
 
 class Update(NamedTuple):
@@ -111,7 +110,6 @@ class Engine:
             "zero_optimization": {
                 "stage": self.recipe.parallel.zero,
                 "reduce_bucket_size": bucket,
-                "sub_group_size": _SUB_GROUP_ELEMENTS,
                 "overlap_comm": self.mesh.device.type == "cuda",
                 "memory_efficient_linear": False,
             },
@@ -128,7 +126,10 @@ class Engine:
             run = pass_for(self.recipe, self.stage, step, pack, self.mesh, diagnose=watch_routes)
             loss = self.deepspeed(pack, Request(run, self.stage.spec.losses, batch.counts, measure), measures)
             # Losses are already shares of the step's mean, so their gradients must add up.
-            self.deepspeed.backward(loss * self.mesh.replicas.size() if self._averages else loss, scale_wrt_gas=False)
+            # Multiply even by 1: handed its own output, DeepSpeed can ignore `scale_wrt_gas`.
+            loss = loss * (self.mesh.replicas.size() if self._averages else 1)
+            with forgetting_recomputed_modules():
+                self.deepspeed.backward(loss, scale_wrt_gas=False)
             self.deepspeed.step()
         return Update(self.deepspeed.was_step_applied(), measures)
 

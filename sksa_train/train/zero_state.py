@@ -4,10 +4,12 @@ The one file that reads DeepSpeed's private attributes. No rank gathers more tha
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from deepspeed.utils import safe_get_local_fp32_param, safe_get_local_optimizer_state
 from torch import Tensor
 
@@ -19,6 +21,16 @@ from sksa_train.parallel.mesh import Mesh
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 Fill = Callable[[list[Piece]], None]
+
+
+@contextmanager
+def forgetting_recomputed_modules() -> Iterator[None]:
+    """Recompute stops in mid-layer, so ZeRO-3 never takes those modules off its global stack, nor frees them."""
+    depth = len(FWD_MODULE_STACK)
+    try:
+        yield
+    finally:
+        del FWD_MODULE_STACK[depth:]
 
 
 class _Share(NamedTuple):

@@ -60,6 +60,19 @@ def bad_gradient(steps, rank=0, value=torch.nan):
     return around_updates(wrapper)
 
 
+def as_if_large():
+    """DeepSpeed's paths for a real model: weights beyond a bucket, released after use, and updated in sub-groups."""
+    config = Engine._deepspeed_config
+    sizes = {"reduce_bucket_size": 500, "sub_group_size": 700, "stage3_prefetch_bucket_size": 500}
+    sizes |= {"stage3_param_persistence_threshold": 10, "stage3_max_reuse_distance": 0}
+
+    def changed(engine):
+        settings = config(engine)
+        return settings | {"zero_optimization": settings["zero_optimization"] | sizes}
+
+    return patch.object(Engine, "_deepspeed_config", changed)
+
+
 def while_saving(step, action):
     """On the saving thread, once the tensors' files are written and before the checkpoint is complete."""
     write_pieces = writer.write_pieces
