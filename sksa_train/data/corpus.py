@@ -112,7 +112,7 @@ class Corpus:
         for array in (self.tokens, self.loss_mask):
             if array is not None:
                 digest.update(array[:: max(1, self.n_tokens // 1024)].astype(np.int64))
-        return f"{self.n_tokens} tokens #{digest.hexdigest()}"
+        return f"{self.n_tokens} {'flat ' * self.flat}tokens #{digest.hexdigest()}"
 
     def check(self, vocab_size: int, tokenizer: Any = None) -> None:
         """Refuses a corpus that is not for this model. Without a manifest only its start is looked at."""

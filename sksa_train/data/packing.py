@@ -102,7 +102,7 @@ class Windows:
         self._order = lru_cache(2)(lambda count, epoch: _shuffled(count, [*seed, epoch]))
 
     def sample(self, start: int, length: int) -> Sample:
-        count = -(-self.corpus.n_tokens // length)
+        count = max(1, self.corpus.n_tokens // length)  # as in KSA, the last part of a window is left out
         epoch, place = divmod(start // length, count)
         starts = self._order(count, epoch)[place, None] * length
         return Sample(self.corpus, starts, np.minimum(length, self.corpus.n_tokens - starts), np.array([True]), True)

@@ -18,6 +18,7 @@ from sksa_train.data.tokenizer import Encoder
 from sksa_train.errors import UserError
 
 _BATCH_CHARACTERS = 2**18
+_THREAD_CHARACTERS = 2**21  # the tokenizer needs about 100 bytes for each, so huge documents take turns
 _DOCUMENT_OVERHEAD = 64  # in characters: the tokenizer's memory for a document, however short
 
 Encoded = tuple[np.ndarray, np.ndarray]
@@ -99,11 +100,14 @@ def _in_parallel(encode: Encoder, batches: Iterable[list[str]]) -> Iterator[Enco
     """In order. The tokenizer gives a document one core, so several batches keep all busy on long ones."""
     n_threads = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) + 1
     pending: deque[Future[Encoded]] = deque()
+    sizes: deque[int] = deque()
     pool = ThreadPoolExecutor(n_threads, "tokenise")
     try:
         for batch in batches:
             pending.append(pool.submit(encode, batch))
-            if len(pending) > 2 * n_threads:
+            sizes.append(sum(map(len, batch)))
+            while len(pending) > 2 * n_threads or (len(pending) > 1 and sum(sizes) > n_threads * _THREAD_CHARACTERS):
+                sizes.popleft()
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

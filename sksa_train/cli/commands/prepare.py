@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 _BUDGETS = [256, 2048, 4096]
 
 
 def prepare(
+    context: Context,
     inputs: Annotated[
         list[Path], Argument(metavar="INPUT...", help="JSON Lines (plain or compressed), Parquet, text or folders.")
     ],
@@ -40,7 +41,9 @@ def prepare(
     prefix, files = output_prefix(output, overwrite), find_inputs(inputs, include or (), format)
     try_each_kind(files, text_key)
     loaded = load_tokenizer(tokenizer)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the scratch files are removed
+    # So that the scratch files are removed.
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    context.call_on_close(lambda: signal.signal(signal.SIGTERM, usual))
     console, columns = Console(stderr=True), (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("tokenising", total=sum(file.size for file in files))

@@ -1,0 +1,114 @@
+"""A recipe's steps: which samples each has, on any number of ranks."""
+
+import json
+from itertools import count, islice
+
+import numpy as np
+import pytest
+
+from sksa_train.data.packing import NO_TARGET
+from sksa_train.errors import UserError
+from sksa_train.train.batches import Batches
+from sksa_train.train.job import plan_job
+from sksa_train.train.recipe_file import load_recipe
+from tests.data.corpora import VOCAB, numbered_corpus, write_flat
+
+
+@pytest.fixture
+def job_with(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    numbered_corpus(tmp_path / "documents", np.random.default_rng(0).integers(1, 60, 300))
+    write_flat(tmp_path / "flat", range(10**5, 10**5 + 3000), np.arange(3000) % 3 > 0)
+    (tmp_path / "mix.txt").write_text("web 3 documents\nchat 1 flat\n")
+
+    def job_with(**data):
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+        recipe = {
+            "output_dir": "run",
+            "model": {"vocab_size": VOCAB, "num_hidden_layers": 1, "head_dim": 8, "layers": ["ksa"], **sizes},
+            "data": {"train": "documents", **data},
+            "seq_len": 32,
+            "batch_size": 4,
+            "eval": {"samples": 3},
+            "stages": [
+                {"name": "short", "steps": 3, "lr": 1},
+                {"name": "long", "steps": 2, "lr": 1, "seq_len": 64, "batch_size": 8},
+            ],
+        }
+        (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+        return plan_job(load_recipe("recipe.yaml", []))
+
+    return job_with
+
+
+def steps(job, rank=0, n_ranks=1):
+    batches = Batches(job, rank, n_ranks)
+    return [batch for stage in job.stages for _, batch in batches.from_step(stage, stage.first_step)]
+
+
+def contents(*batches):
+    return sorted([part.tolist() for part in pack] for batch in batches for pack in batch.packs)
+
+
+@pytest.mark.parametrize("data", [{}, {"train": "mix.txt"}, {"mask_documents": False}], ids=str)
+def test_ranks_share_each_step_and_count_all_of_it(job_with, data):
+    job = job_with(**data)
+    job.check_files()
+    whole = steps(job)
+    for alone, *shares in zip(whole, *(steps(job, rank, 4) for rank in range(4)), strict=True):
+        assert contents(*shares) == contents(alone)
+        assert all(len(share.packs) * 4 == len(alone.packs) and share.counts == alone.counts for share in shares)
+        labels = np.concatenate([pack.labels for pack in alone.packs])
+        assert alone.counts[:2] == (len(labels), (labels != NO_TARGET).sum())
+    tokens = np.concatenate([pack.tokens for batch in whole for pack in batch.packs])
+    assert len(set(tokens[tokens < 10**5])) == (tokens < 10**5).sum()
+    assert sum(pack.tokens[0] >= 10**5 for batch in whole for pack in batch.packs) == (7 if "train" in data else 0)
+    assert all(len(pack.lengths) == 1 for pack in whole[0].packs) == ("mask_documents" in data)
+
+
+def test_resuming_inside_a_stage_gives_the_same_step(job_with):
+    job = job_with(train="mix.txt")
+    [(step, batch)] = Batches(job, 0, 1).from_step(job.stages[1], 5)
+    assert (step, contents(batch)) == (5, contents(steps(job)[4]))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_skipping_leaves_out_those_samples_and_no_token_comes_twice(job_with, seed):
+    rng = np.random.default_rng(seed)
+    ranges = [[first, first + int(rng.integers(8))] for first in rng.integers(0, 30, rng.integers(1, 6)).tolist()]
+    job = job_with(skip=ranges)
+    batches = Batches(job, 0, 1)
+    kept = list(islice((n for n in count() if not any(first <= n <= last for first, last in ranges)), 28))
+    used = [
+        n for s in job.stages for step in range(s.first_step, s.last_step + 1) for n in batches.sample_numbers(s, step)
+    ]
+    assert used == kept
+
+    skipping, plain = steps(job), Batches(job_with(), 0, 1).samples
+    tokens = np.concatenate([pack.tokens for batch in skipping for pack in batch.packs])
+    assert len(set(tokens)) == len(tokens)
+    assert all(pack.lengths.sum() <= 32 for batch in skipping[:3] for pack in batch.packs)
+    first_stage = [pack.tokens.tolist() for batch in skipping[:3] for pack in batch.packs]
+    assert all(plain[n].read(VOCAB)[0].tolist() in first_stage for n in kept if n < 12)
+
+
+def test_held_out_targets_count_once_on_any_number_of_ranks(job_with):
+    job = job_with(held_out="mix.txt")
+
+    def targets(n_ranks):
+        shares = [Batches(job, rank, n_ranks).held_out(job.stages[0]) for rank in range(n_ranks)]
+        assert len({len(share.packs) for share in shares}) == 1
+        labels = np.concatenate([pack.labels for share in shares for pack in share.packs])
+        assert (labels != NO_TARGET).sum() == shares[0].counts.targets
+        return sorted(labels[labels != NO_TARGET])
+
+    assert targets(1) == targets(2) == targets(4)
+
+
+def test_a_job_refuses_unfit_data_before_any_work(job_with, tmp_path):
+    numbered_corpus(tmp_path / "brief", [40])
+    write_flat(tmp_path / "foreign", [VOCAB] * 64)
+    with pytest.raises(UserError, match=r"data\.held_out: brief has 40 tokens, fewer than one sample of 64"):
+        job_with(held_out="brief").check_files()
+    with pytest.raises(UserError, match=rf"data\.train: foreign holds the token id {VOCAB}"):
+        job_with(train="foreign").check_files()
