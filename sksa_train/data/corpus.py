@@ -108,10 +108,10 @@ class Corpus:
     @cached_property
     def fingerprint(self) -> str:
         """Tells corpora apart by their documents' lengths and a sample of tokens, wherever they are stored."""
-        digest = xxhash.xxh3_64(self.lengths)
+        digest = xxhash.xxh3_64(self.lengths.data)
         for array in (self.tokens, self.loss_mask):
             if array is not None:
-                digest.update(array[:: max(1, self.n_tokens // 1024)].astype(np.int64))
+                digest.update(array[:: max(1, self.n_tokens // 1024)].astype(np.int64).data)
         return f"{self.n_tokens} {'flat ' * self.flat}tokens #{digest.hexdigest()}"
 
     def check(self, vocab_size: int, tokenizer: Any = None) -> None:
