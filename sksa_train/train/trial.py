@@ -17,12 +17,13 @@ from sksa_train.checkpoint.store import MANIFEST, list_checkpoints
 from sksa_train.errors import UserError
 from sksa_train.parallel.mesh import from_all_ranks, join_job
 from sksa_train.parallel.probe import probe_collectives
+from sksa_train.parallel.rank_zero import on_rank_zero, say
 from sksa_train.train.batches import Batches
 from sksa_train.train.flops import Work
 from sksa_train.train.job import Job, StagePlan
 from sksa_train.train.metrics import METRICS, Line, read_metrics
 from sksa_train.train.run_folder import CHECKPOINTS
-from sksa_train.train.trainer import Trainer, on_rank_zero, say, train
+from sksa_train.train.trainer import Trainer, train
 
 _MICRO_BATCHES = 2  # per update, at most: the second meets the first's gradients
 _SAMPLED_STEPS = 4  # of the real data, for its cost
@@ -77,8 +78,6 @@ def _scratch_folder(output_dir: Path) -> Iterator[Path]:
 
     folder = Path(from_all_ranks(on_rank_zero(make))[0])
     try:
-        if blind := [rank for rank, sees in enumerate(from_all_ranks(folder.is_dir())) if not sees]:
-            raise UserError(f"output_dir: rank(s) {blind} cannot see {folder}; use a disk that all nodes share")
         yield folder
     finally:
         if dist.get_rank() == 0:
@@ -108,6 +107,7 @@ def _shortened(job: Job, dp: int, steps: int, extra: int) -> Job:
         checkpoint={"every": steps, "keep": 2},
         log={"every": steps},
         eval={"every": None, "samples": dp},
+        profile={"steps": []},
         wandb={"mode": "disabled"},
         optimizer={"max_skipped": 1},
         branch_from=None,

@@ -1,0 +1,80 @@
+"""The Slurm script's signals and requeue. Shell stand-ins play Slurm's three commands."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from tests.launch.test_launchers import AWKWARD, ON_LOOPBACK
+from tests.train.jobs import EVERY_KIND, ROOT, clean_environment, write_random_corpus
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scripts are for Linux clusters")
+SLURM = {
+    "srun": 'echo $$ > "$STATE/step"; shift 3; exec "$@"',
+    "scancel": 'test "$1 $3" = "--signal 7" && kill -s "$2" "$(cat "$STATE/step")"',
+    "scontrol": 'if [ "$1" = show ]; then printf "a\\nb\\n"; else find "$STATE" > "$STATE/$1 $2"; fi',
+}
+# Ends by itself with the status that it is given, or else "saves" for a moment after a TERM.
+FAKE_JOB = """echo "$NODES $HEAD" > "$STATE/cluster"; test "$1" = wait || exit "$1"
+trap 'sleep 0.2; touch "$STATE/saved"; exit 1' TERM; touch "$STATE/started"; while :; do sleep 0.02; done"""
+
+
+@contextmanager
+def batch_job(folder, *arguments, **environment):
+    for name, text in (SLURM | {"torchrun.sh": FAKE_JOB}).items():
+        (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+        (folder / name).chmod(0o755)
+    slurm = {"JOB_ID": "7", "JOB_NUM_NODES": "2", "JOB_NODELIST": "a,b", "CPUS_ON_NODE": "1"}
+    settings = {f"SLURM_{key}": value for key, value in slurm.items()} | ON_LOOPBACK
+    settings |= {"PATH": f"{folder}:{os.environ['PATH']}", "STATE": str(folder), "LAUNCH_DIR": str(folder)}
+    command = [ROOT / "launch/slurm.sh", *arguments]
+    job = subprocess.Popen(command, cwd=ROOT, env=clean_environment(**settings | environment), process_group=0)
+    try:
+        yield job
+    finally:
+        if job.poll() is None:
+            os.killpg(job.pid, signal.SIGTERM)
+
+
+def wait_for(path, job):
+    while not (path.exists() and (path.name == "started" or path.stat().st_size)):
+        assert job.poll() is None
+        time.sleep(0.02)
+
+
+def test_a_real_run_is_saved_before_it_is_requeued(tmp_path):
+    run = tmp_path / AWKWARD
+    arguments = [f"output_dir={run}", f"data.train={write_random_corpus(tmp_path / 'corpus', [500])}"]
+    node = {"SLURM_JOB_NUM_NODES": "1", "RANKS_PER_NODE": "1", "LAUNCH_DIR": ""}
+    with batch_job(tmp_path, "train", EVERY_KIND, *arguments, "stages.distill.steps=10000", **node) as job:
+        wait_for(run / "metrics.jsonl", job)
+        job.send_signal(signal.SIGUSR1)
+        assert job.wait(300) == 0
+    (checkpoint,) = (run / "checkpoints").iterdir()
+    assert str(checkpoint / "manifest.json") in (tmp_path / "requeue 7").read_text()
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_job_that_ends_by_itself_is_not_requeued(status, tmp_path):
+    with batch_job(tmp_path, str(status)) as job:
+        assert job.wait(60) == status
+    assert (tmp_path / "cluster").read_text() == "2 a:20007\n" and not (tmp_path / "requeue 7").exists()
+
+
+@pytest.mark.parametrize(
+    ("number", "restarts", "requeued"),
+    [(signal.SIGUSR1, 99, True), (signal.SIGUSR1, 100, False), (signal.SIGTERM, 0, False)],
+)
+def test_the_script_outlasts_the_save(number, restarts, requeued, tmp_path):
+    """Slurm warns the script alone of the time limit. A cancelled job's TERM goes to all its processes."""
+    with batch_job(tmp_path, "wait", SLURM_RESTART_COUNT=str(restarts)) as job:
+        wait_for(tmp_path / "started", job)
+        job.send_signal(number)
+        if number == signal.SIGTERM:
+            os.kill(int((tmp_path / "step").read_text()), number)
+        assert job.wait(60) == (not requeued)
+    assert (tmp_path / "saved").exists() and (tmp_path / "requeue 7").exists() == requeued
