@@ -83,9 +83,8 @@ def main() -> None:
     alone, sharded = (measure(size, options.length, options.repeats) for size in (1, 2))
     for name, (seconds, memory) in (("one rank", alone), ("cp=2", sharded)):
         print(f"{name}: {seconds:.2f} s per update, {memory / 2**20:.0f} MiB of activations per rank")
-    print(
-        f"at {options.length} tokens: {alone[0] / sharded[0]:.2f}x the speed, in {sharded[1] / alone[1]:.0%} of the memory"
-    )
+    speed, share = alone[0] / sharded[0], sharded[1] / alone[1]
+    print(f"at {options.length} tokens: {speed:.2f}x the speed, in {share:.0%} of the memory")
 
 
 if __name__ == "__main__":
