@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.progress import track
 
 from sksa_train.data.builtin import BUILTIN, prepare_builtin
+from sksa_train.data.corpus import Corpus
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.tokenizer import Encoder, load_tokenizer
 from sksa_train.errors import UserError
@@ -104,7 +105,7 @@ class Texts:
         tokenizer = load_tokenizer(name) if name else None
         if tokenizer and len(tokenizer) > vocab_size:
             raise UserError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {vocab_size}")
-        corpora = {}
+        corpora: dict[str, Corpus] = {}
         for text in dict.fromkeys(settings.data):
             if text in builtin:
                 prepare_builtin(text, tokenizer, scratch / text)

@@ -1,5 +1,6 @@
 """The losses and starting weights of a conversion, against plain PyTorch and transformers."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 import sksa_train
+from sksa_train.data.corpus import write_corpus
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import open_source
 from sksa_train.model.config import DsaConfig, SksaConfig, SummaryConfig
@@ -19,12 +21,14 @@ from sksa_train.model.view import View
 from sksa_train.ops.lm_loss import IGNORE
 from sksa_train.train.batches import Counts, Pack
 from sksa_train.train.job import plan_job
+from sksa_train.train.metrics import read_metrics
 from sksa_train.train.new_weights import starting_value
 from sksa_train.train.objective import Objective, Request
 from sksa_train.train.recipe import LossWeights
 from sksa_train.train.recipe_file import load_recipe
 from tests.hf.test_import import save
 from tests.model.reference import Reference
+from tests.train.jobs import train_here
 
 CPU, TOKENS = torch.device("cpu"), np.random.default_rng(0).integers(0, 61, 83)
 INDEXER = {"budget": 16, "local_window": 8, "sink_tokens": 4, "heads": 2, "head_dim": 20, "query_rank": 40}
@@ -160,3 +164,21 @@ def test_an_indexer_that_starts_from_the_backbone_scores_content_as_its_layer_do
 def test_a_start_from_the_backbone_that_cannot_work_is_refused(recipe, override, message, dense):
     with pytest.raises(UserError, match=message):
         plan_job(load_recipe(recipe, [override, f"init={'null' if recipe == 'demo' else dense}"]))
+
+
+def test_a_stage_extends_the_length_and_trains_with_its_own_rope(dense, tmp_path):
+    """At a rate of 0 the weights stay, so each stage's loss is transformers' under that stage's RoPE."""
+    tokens = np.random.default_rng(0).integers(0, 61, 128 + 512 + 1)
+    write_corpus(tmp_path / "text", [tokens], 61)
+    rope = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
+    still = {"steps": 1, "warmup": 1, "lr": 1}
+    stages = [{"name": "short"} | still, {"name": "long", "seq_len": 512, "model": {"rope": rope}} | still]
+    changes = [f"init={dense}", f"data={{train: {tmp_path}/text}}", f"output_dir={tmp_path}/run", "wandb.mode=disabled"]
+    train_here("smollm2_135m_dsa", *changes, "seq_len=128", "dtype=float32", "model={}", f"stages={json.dumps(stages)}")
+    before, after = map(transformers.AutoModelForCausalLM.from_pretrained, (dense, tmp_path / "run" / "export"))
+    assert (after.config.max_position_embeddings, after.config.rope_parameters["rope_type"]) == (512, "yarn")
+    for line, model, text in zip(
+        read_metrics(tmp_path / "run"), (before, after), (tokens[:129], tokens[128:]), strict=True
+    ):
+        expected = F.cross_entropy(model(torch.tensor(text[None, :-1])).logits[0], torch.tensor(text[1:]))
+        assert line["lm_loss"] == pytest.approx(expected.item(), 1e-5)
