@@ -10,6 +10,7 @@ import json
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +21,13 @@ from triton.runtime.jit import create_function_from_signature
 
 from sksa_train.ops.attention import attend
 from sksa_train.ops.kl import indexer_kl
-from sksa_train.ops.launch import Launch, recording
+from sksa_train.ops.launch import Launch, Settings, recording, trying
 from sksa_train.ops.select import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+HOT = "_tile_|teacher|index_"  # the kernels that multiply matrices
 
 
 class Shape(NamedTuple):
@@ -42,8 +44,9 @@ SHAPES = {
     "published": Shape(16, 16, 128, 128, 4, 1024, torch.bfloat16),
     "published_gqa": Shape(32, 8, 128, 128, 4, 1024, torch.bfloat16),
     "dsa": Shape(32, 8, 128, 128, 1, 2048, torch.bfloat16),
-    "widest": Shape(6, 2, 256, 256, 8, 100, torch.float16),
-    "fp32": Shape(9, 3, 24, 6, 2, 8, torch.float32),
+    "widest": Shape(6, 2, 256, 256, 1, 100, torch.float16),
+    "fp32": Shape(9, 3, 128, 128, 1, 8, torch.float32),
+    "narrow": Shape(9, 3, 24, 6, 16, 8, torch.float32),
     "widest_fp32": Shape(2, 2, 256, 256, 1, 8, torch.float32),
 }
 
@@ -73,7 +76,7 @@ def specialisations(launches: list[Launch], arch: int) -> dict[str, tuple[ASTSou
     """The distinct compilations that Triton's own launcher would ask for."""
     backend = make_backend(GPUTarget("cuda", arch, 32))
     binders, found = {}, {}
-    for kernel, args, kwargs in launches:
+    for kernel, _, args, kwargs in launches:
         if kernel not in binders:
             binders[kernel] = create_function_from_signature(kernel.signature, kernel.params, backend)
         bound, special, options = binders[kernel](*args, **kwargs)
@@ -95,7 +98,10 @@ def compile_and_inspect(source: ASTSource, options: Any, arch: int) -> dict[str,
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        tool, wgmma = Path(triton.knobs.nvidia.cuobjdump.path), "wgmma" in compiled.asm["ptx"]
+        command = [tool, "-res-usage", *["-sass"] * wgmma, cubin.name]
+        usage = subprocess.check_output(command, text=True, env={"PATH": str(tool.parent)})
+    products = re.findall(r"HGMMA.*", usage)
     resources = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", usage)}
     absent = [name for name, kind in source.signature.items() if kind == "constexpr" and not name.isupper()]
     return {
@@ -104,7 +110,10 @@ def compile_and_inspect(source: ASTSource, options: Any, arch: int) -> dict[str,
         "registers": resources["REG"],
         "spilled": resources["STACK"],
         "shared": compiled.metadata.shared,
-        "wgmma": "wgmma" in compiled.asm["ptx"],
+        "tensor_memory": getattr(compiled.metadata, "tmem_size", 0) or 0,
+        "wgmma": wgmma,
+        # The assembler may wait for each instruction of a product, not only for the last.
+        "serialised": wgmma and all("gsb0" in product for product in products),
         "pipelined": _loops_are_pipelined(compiled.asm["ttgir"]),
     }
 
@@ -113,11 +122,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_MEMORY, default=[90])
     parser.add_argument("--shape", nargs="+", choices=SHAPES, default=["published"])
+    parser.add_argument("--kernel", default="", help="only kernels whose name matches this regular expression")
+    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=ROWS,COLUMNS,WARPS,STAGES", help="try settings")
     arguments = parser.parse_args()
+    trial = {name: Settings(*map(int, values.split(","))) for name, values in (x.split("=") for x in arguments.set)}
     for arch in arguments.arch:
         for name in arguments.shape:
-            with recording(SHARED_MEMORY[arch]) as launches:
+            with recording(arch) as launches, trying(trial):
                 run_operators(SHAPES[name])
+            launches = [x for x in launches if re.search(arguments.kernel, x.kernel.__name__)]
             for source, options in specialisations(launches, arch).values():
                 print(
                     json.dumps({"arch": arch, "shape": name} | compile_and_inspect(source, options, arch)), flush=True

@@ -35,7 +35,7 @@ def query_tile_kernel(
     n_rows, capacity, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
     SPANS: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr, TILE_HEADS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, GATHER_STAGES: tl.constexpr,
 ):  # fmt: skip
     """The forward pass, or with `Grad` the query's gradient and Delta = sum(out * grad)."""
     # Late tiles have the most keys, so they start first.
@@ -84,7 +84,7 @@ def query_tile_kernel(
         count = tl.load(Counts + tile)
         words = Bits + tile * (capacity // SLOTS) * TILE + member
         bit = tl.full([COLUMNS], 1, Bits.dtype.element_ty) << (tl.arange(0, COLUMNS) // BLOCK)
-        for index in range(tl.cdiv(count, SLOTS)):
+        for index in tl.range(tl.cdiv(count, SLOTS), num_stages=GATHER_STAGES):
             keys, exists = union_keys(Unions + tile * capacity, count, index * SLOTS, COLUMNS, BLOCK)
             key_rows = keys.to(tl.int64) * KV_HEADS + kv_head
             k = load_rows(K, key_rows, exists, DIM, PADDED)
@@ -109,56 +109,65 @@ def _dkv_step(dk, dv, k, v, pointers, rows, live, seen, bias, scale, DIM: tl.con
     grad = load_rows(Grad, rows, live, DIM, PADDED)
     shift = (tl.load(Lse + rows, mask=live, other=0.0) - bias) * LOG2_E
     weights = tl.exp2(tl.where(seen, dot(k, tl.trans(q)) * (scale * LOG2_E) - shift[None, :], -float("inf")))
+    dv = dot(weights, grad, dv)
     d_logits = weights * (dot(v, tl.trans(grad)) - tl.load(Delta + rows, mask=live, other=0.0)[None, :])
-    return dot(d_logits, q, dk), dot(weights, grad, dv)
+    return dot(d_logits, q, dk), dv
 
 
 @triton.jit(do_not_specialize=["n_keys", "n_slabs"])
 def key_tile_kernel(
-    Q, K, V, Lse, Grad, Delta, DK, DV, Spans, SpanBias, SpanReaders, ReaderEnds, Readers, ReaderBits,
+    Q, K, V, Lse, Grad, Delta, DK, DV, Spans, SpanBias, SpanReaders, Order, ReaderEnds, Readers, ReaderBits,
     n_keys, n_slabs, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
-    SPANS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SPANS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GATHER_STAGES: tl.constexpr,
 ):  # fmt: skip
-    """The gradients of COLUMNS keys and values. Rows run over readers times the group's heads."""
+    """The gradients of COLUMNS keys and values. Rows run over readers times the group's heads.
+
+    Registers would spill if row numbers were int64 before they are scaled, or if loops hoisted their invariants.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    n_tiles = tl.num_programs(0) // KV_HEADS
+    if Order is None:  # one head at a time, so that its gathered queries stay in cache
+        tile, kv_head = tl.program_id(0) % n_tiles, tl.program_id(0) // n_tiles
+    else:
+        tile, kv_head = tl.load(Order + tl.program_id(0) // KV_HEADS), tl.program_id(0) % KV_HEADS
     keys = tile * COLUMNS + tl.arange(0, COLUMNS)
-    key_rows = keys.to(tl.int64) * KV_HEADS + kv_head
-    k = load_rows(K, key_rows, keys < n_keys, DIM, PADDED)
-    v = load_rows(V, key_rows, keys < n_keys, DIM, PADDED)
+    corner = (tile.to(tl.int64) * COLUMNS * KV_HEADS + kv_head) * DIM
+    key_rows = tl.arange(0, COLUMNS) * KV_HEADS
+    k = load_rows(K + corner, key_rows, keys < n_keys, DIM, PADDED)
+    v = load_rows(V + corner, key_rows, keys < n_keys, DIM, PADDED)
     dk = tl.zeros([COLUMNS, PADDED], tl.float32)
     dv = tl.zeros([COLUMNS, PADDED], tl.float32)
     pointers = (Q, Grad, Lse, Delta)
 
-    for span in tl.static_range(SPANS):
-        first = tl.load(SpanReaders + (tile * SPANS + span) * 2)
-        count = (tl.load(SpanReaders + (tile * SPANS + span) * 2 + 1) - first) * GROUP
-        bias = 0.0 if SpanBias is None else tl.load(SpanBias + span)
-        for start in range(0, count, ROWS):
-            item = start + tl.arange(0, ROWS)
-            live = item < count
-            token = (first + item // GROUP).to(tl.int64)
-            lo = tl.load(Spans + (token * SPANS + span) * 2, mask=live, other=0)
-            hi = tl.load(Spans + (token * SPANS + span) * 2 + 1, mask=live, other=0)
-            seen = (keys[:, None] >= lo[None, :]) & (keys[:, None] < hi[None, :])
-            rows = token * HEADS + kv_head * GROUP + item % GROUP
-            dk, dv = _dkv_step(dk, dv, k, v, pointers, rows, live, seen, bias, scale, DIM, PADDED)
+    if Spans is not None:
+        for span in tl.range(SPANS, disable_licm=True):
+            first = tl.load(SpanReaders + (tile * SPANS + span) * 2)
+            count = (tl.load(SpanReaders + (tile * SPANS + span) * 2 + 1) - first) * GROUP
+            bias = 0.0 if SpanBias is None else tl.load(SpanBias + span)
+            for start in tl.range(0, count, ROWS, disable_licm=True):
+                item = start + tl.arange(0, ROWS)
+                live = item < count
+                token = first + item // GROUP
+                lo = tl.load(Spans + (token * SPANS + span) * 2, mask=live, other=0)
+                hi = tl.load(Spans + (token * SPANS + span) * 2 + 1, mask=live, other=0)
+                seen = (keys[:, None] >= lo[None, :]) & (keys[:, None] < hi[None, :])
+                rows = token * HEADS + kv_head * GROUP + item % GROUP
+                dk, dv = _dkv_step(dk, dv, k, v, pointers, rows, live, seen, bias, scale, DIM, PADDED)
 
     if Readers is not None:
         bit = tl.full([COLUMNS], 1, ReaderBits.dtype.element_ty) << (tl.arange(0, COLUMNS) // BLOCK)
-        for slab in range(n_slabs):
-            ends = ReaderEnds + slab * (tl.num_programs(0) + 1) + tile
+        for slab in tl.range(n_slabs, disable_licm=True):
+            ends = ReaderEnds + slab * n_tiles.to(tl.int64) + tile
             begin = tl.load(ends)
             n_items = (tl.load(ends + 1) - begin).to(tl.int32) * GROUP
-            for start in range(0, n_items, ROWS):
+            for start in tl.range(0, n_items, ROWS, num_stages=GATHER_STAGES, disable_licm=True):
                 item = start + tl.arange(0, ROWS)
                 live = item < n_items
-                entry = begin + item // GROUP
-                token = tl.load(Readers + entry, mask=live, other=0).to(tl.int64)
-                seen = (tl.load(ReaderBits + entry, mask=live, other=0)[None, :] & bit[:, None]) != 0
+                token = tl.load(Readers + begin + item // GROUP, mask=live, other=0)
+                seen = (tl.load(ReaderBits + begin + item // GROUP, mask=live, other=0)[None, :] & bit[:, None]) != 0
                 rows = token * HEADS + kv_head * GROUP + item % GROUP
                 dk, dv = _dkv_step(dk, dv, k, v, pointers, rows, live, seen, 0.0, scale, DIM, PADDED)
 
-    store_rows(DK, key_rows, keys < n_keys, dk * scale, DIM, PADDED)
-    store_rows(DV, key_rows, keys < n_keys, dv, DIM, PADDED)
+    store_rows(DK + corner, key_rows, keys < n_keys, dk * scale, DIM, PADDED)
+    store_rows(DV + corner, key_rows, keys < n_keys, dv, DIM, PADDED)

@@ -1,5 +1,6 @@
-"""Plans for the Triton attention kernels, and their launches."""
+"""Launching the Triton attention kernels."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -7,49 +8,24 @@ import torch
 from torch import Tensor
 
 from sksa_train.ops.attention_kernels import key_tile_kernel, query_tile_kernel
-from sksa_train.ops.launch import launch, padded_dim, settings_for
-from sksa_train.ops.plan import absolute_blocks, ceil_div, selected_unions, slabs
-from sksa_train.ops.visibility import Selection, Visibility
+from sksa_train.ops.launch import Settings, launch, padded_dim, settings_for
+from sksa_train.ops.plan import ceil_div
+from sksa_train.ops.plan_triton import (
+    block_readers,
+    planned_slabs,
+    route_bits,
+    span_readers,
+    union_capacity,
+    word_dtype,
+)
+from sksa_train.ops.visibility import Visibility
+
+_QueryPlan = tuple[slice, Tensor | None, Tensor | None, Tensor | None]
 
 
-def _bit_table(places: Tensor, n_words: int, per_word: int) -> Tensor:
-    """[..., rows, K] distinct places, or -1 -> [..., n_words, rows] with those bits set."""
-    dtype = torch.int32 if per_word <= 32 else torch.int64
-    places = places.mT
-    bits = (places >= 0).to(dtype) << (places & (per_word - 1))
-    table = places.new_zeros(*places.shape[:-2], n_words, places.shape[-1], dtype=dtype)
-    return table.scatter_add_(-2, (places.clamp(min=0) // per_word).long(), bits)
-
-
-def _span_readers(spans: Tensor, n_key_tiles: int, columns: int) -> Tensor:
-    """[key tiles, R, 2]: a range of rows that holds every reader of the tile through that span."""
-    lo, hi = spans.permute(2, 1, 0)
-    empty = hi <= lo
-    reached = hi.masked_fill(empty, 0).cummax(1).values
-    pending = lo.masked_fill(empty, n_key_tiles * columns).flip(1).cummin(1).values.flip(1)
-    starts = torch.arange(n_key_tiles, dtype=torch.int32, device=spans.device).repeat(len(lo), 1) * columns
-    first = torch.searchsorted(reached.contiguous(), starts, right=True, out_int32=True)
-    end = torch.searchsorted(pending.contiguous(), starts + columns, out_int32=True)
-    return torch.stack([first.T, end.maximum(first).T], -1).contiguous()
-
-
-def _block_readers(selection: Selection, n_key_tiles: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The transposed plan: per slab of rows and tile of keys, the rows that chose a block there.
-
-    Returns offsets [slabs, key tiles + 1] into the other two: the rows, and their blocks as bits.
-    """
-    n_rows, top_k = selection.routes.shape
-    per_row = min(top_k, n_key_tiles)
-    ends, readers, bits = [], [], []
-    for rows in slabs(n_rows, max(n_key_tiles, 4 * top_k), selection.routes.device):
-        table = _bit_table(absolute_blocks(selection, rows), n_key_tiles, columns // selection.candidates.block_size)
-        height = table.shape[1]
-        found = torch.nonzero_static(table.flatten(), size=height * per_row, fill_value=0)[:, 0]
-        counts = table.count_nonzero(1)
-        ends.append(torch.cat([counts.new_zeros(1), counts.cumsum(0)]) + rows.start * per_row)
-        readers.append((found % height + rows.start).int())
-        bits.append(table.flatten()[found])
-    return torch.stack(ends), torch.cat(readers), torch.cat(bits)
+def _options(settings: Settings) -> dict[str, int]:
+    # A gather loads its indices first, so it needs twice the stages to fetch as far ahead.
+    return settings.options | {"GATHER_STAGES": 2 * settings.stages - 1}
 
 
 class TritonAttention:
@@ -59,13 +35,15 @@ class TritonAttention:
         self.spans = visibility.spans.contiguous() if n_spans else None
         self.span_bias = visibility.span_bias
         self.block_size = self.selection.candidates.block_size if self.selection else 1
-        self.query_settings = {name: settings_for(name, query) for name in ("attention_forward", "attention_dq")}
-        self.key_settings = settings_for("attention_dkv", query)
-        self.rows, self.columns = self.query_settings["attention_forward"][:2]
+        kind = "sparse" if self.selection else "span"
+        self.settings = {name: settings_for(f"{kind}_{name}", query) for name in ("forward", "dq", "dkv")}
+        if self.selection:  # a row's choices in one step are the bits of one word
+            widest = 64 * self.block_size
+            self.settings = {name: x._replace(columns=min(x.columns, widest)) for name, x in self.settings.items()}
         heads, dim = query.shape[1:]
-        group = heads // key.shape[1]
-        self.tile_heads = max(n for n in range(1, self.rows // 4 + 1) if group % n == 0)
-        self.tile = self.rows // self.tile_heads
+        if len(query) * max(heads, 2 * n_spans) >= 2**31:
+            raise ValueError(f"{len(query)} tokens of {heads} heads are too many for one GPU; the limit is 2^31 rows")
+        self.group = heads // key.shape[1]
         self.shapes: dict[str, Any] = {
             "HEADS": heads,
             "KV_HEADS": key.shape[1],
@@ -74,46 +52,62 @@ class TritonAttention:
             "SPANS": n_spans,
             "BLOCK": self.block_size,
         }
+        self._whole_plans: dict[Settings, _QueryPlan] = {}
 
-    @cached_property
-    def query_plan(self) -> tuple[Tensor | None, ...]:
-        """Each tile's union and its length, and per step of the kernel a word of bits per row."""
+    def tile_shape(self, settings: Settings) -> tuple[int, int]:
+        """The tokens and the heads that make up a program's rows."""
+        heads = max(n for n in range(1, settings.rows // 4 + 1) if self.group % n == 0)
+        return settings.rows // heads, heads
+
+    def query_plans(self, settings: Settings) -> Iterator[_QueryPlan]:
+        """Per slab: its rows, each tile's union and its length, and per step of the kernel a word of bits per row."""
         if self.selection is None:
-            return None, None, None
-        blocks, counts, slots = selected_unions(self.selection, self.tile, ceil_div(self.n_keys, self.block_size))
-        assert slots is not None
-        per_word = self.columns // self.block_size
-        parts = slabs(len(slots), 4 * slots[0].numel(), slots.device)
-        return blocks, counts, torch.cat([_bit_table(slots[p], blocks.shape[1] // per_word, per_word) for p in parts])
+            yield slice(None), None, None, None
+        elif settings in self._whole_plans:
+            yield self._whole_plans[settings]
+        else:
+            routes, candidates = self.selection
+            tile, n_blocks = self.tile_shape(settings)[0], ceil_div(self.n_keys, self.block_size)
+            per_word = settings.columns // self.block_size
+            words = union_capacity(n_blocks, tile, routes) // per_word * tile
+            for slab in planned_slabs(candidates, routes, tile, n_blocks, words * word_dtype(per_word).itemsize // 4):
+                plan = (slab.rows, slab.blocks, slab.counts, route_bits(slab, per_word))
+                if slab.rows.start == 0 and slab.rows.stop >= len(routes):
+                    self._whole_plans[settings] = plan  # for the next group of heads
+                yield plan
 
     @cached_property
     def key_plan(self) -> tuple[Tensor | None, ...]:
-        columns = self.key_settings.columns
+        columns = self.settings["dkv"].columns
         n_tiles = ceil_div(self.n_keys, columns)
-        by_span = None if self.spans is None else _span_readers(self.spans, n_tiles, columns)
-        return by_span, *(_block_readers(self.selection, n_tiles, columns) if self.selection else [None] * 3)
+        by_span = None if self.spans is None else span_readers(self.spans, n_tiles, columns)
+        if self.selection:
+            return by_span, None, *block_readers(self.selection, n_tiles, columns)
+        # Summaries and meta entries come last among the keys but have the most readers.
+        order = None if by_span is None else by_span.diff().sum((1, 2)).argsort(descending=True, stable=True).int()
+        return by_span, order, None, None, None
 
-    def _launch_query_tiles(self, name: str, query: Tensor, *tensors: Tensor | None, scale: float) -> None:
-        unions = self.query_plan[0]
-        settings = self.query_settings[name]
-        launch(
-            query_tile_kernel,
-            (ceil_div(len(query), self.tile), query.shape[1] // self.tile_heads),
-            *(query, *tensors, self.spans, self.span_bias, *self.query_plan),
-            *(len(query), 0 if unions is None else unions.shape[1], scale),
-            **self.shapes,
-            TILE=self.tile,
-            TILE_HEADS=self.tile_heads,
-            ROWS=self.rows,
-            COLUMNS=self.columns,
-            num_warps=settings.warps,
-            num_stages=settings.stages,
-        )
+    def _launch_query_tiles(self, name: str, key: Tensor, value: Tensor, scale: float, *by_row: Any) -> None:
+        settings = self.settings[name]
+        tile, tile_heads = self.tile_shape(settings)
+        for rows, unions, counts, bits in self.query_plans(settings):
+            query, *others = (None if x is None else x[rows] for x in (*by_row, self.spans))
+            assert query is not None
+            launch(
+                query_tile_kernel,
+                (ceil_div(len(query), tile), query.shape[1] // tile_heads),
+                *(query, key, value, *others, self.span_bias, unions, counts, bits),
+                *(len(query), 0 if unions is None else unions.shape[1], scale),
+                **self.shapes,
+                **_options(settings),
+                TILE=tile,
+                TILE_HEADS=tile_heads,
+            )
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         query, key, value = (x.contiguous() for x in (query, key, value))
         out, lse = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
-        self._launch_query_tiles("attention_forward", query, key, value, out, lse, None, None, None, scale=scale)
+        self._launch_query_tiles("forward", key, value, scale, query, out, lse, None, None, None)
         return out, lse
 
     def backward(
@@ -121,17 +115,15 @@ class TritonAttention:
     ) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value, out, lse, grad = (x.contiguous() for x in (query, key, value, out, lse, grad))
         dq, dk, dv, delta = map(torch.empty_like, (query, key, value, lse))
-        self._launch_query_tiles("attention_dq", query, key, value, out, lse, grad, delta, dq, scale=scale)
-        settings, reader_ends = self.key_settings, self.key_plan[1]
+        self._launch_query_tiles("dq", key, value, scale, query, out, lse, grad, delta, dq)
+        settings, reader_ends = self.settings["dkv"], self.key_plan[2]
+        n_tiles = ceil_div(len(key), settings.columns)
         launch(
             key_tile_kernel,
-            (ceil_div(len(key), settings.columns), key.shape[1]),
+            (n_tiles * key.shape[1],),
             *(query, key, value, lse, grad, delta, dk, dv, self.spans, self.span_bias, *self.key_plan),
-            *(len(key), 0 if reader_ends is None else len(reader_ends), scale),
+            *(len(key), 0 if reader_ends is None else (len(reader_ends) - 1) // n_tiles, scale),
             **self.shapes,
-            ROWS=settings.rows,
-            COLUMNS=settings.columns,
-            num_warps=settings.warps,
-            num_stages=settings.stages,
+            **_options(settings),
         )
         return dq, dk, dv

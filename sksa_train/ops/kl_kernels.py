@@ -11,7 +11,7 @@ _FLOOR = tl.constexpr(PROBABILITY_FLOOR)
 _LIFT = tl.constexpr(2.0**14)
 
 
-@triton.jit(do_not_specialize=["n_rows"])
+@triton.jit(do_not_specialize=["Counts", "n_rows"])
 def teacher_kernel(
     Q, K, Lse, Unions, Counts, Targets, n_rows, capacity, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
@@ -19,9 +19,9 @@ def teacher_kernel(
 ):  # fmt: skip
     """Attention probabilities summed over heads, then pooled per block. Nothing is masked."""
     SLOTS: tl.constexpr = COLUMNS // BLOCK
-    first, tile = tl.program_id(0) * SLOTS, tl.program_id(1).to(tl.int64)
+    tile = tl.program_id(1).to(tl.int64)
     count = tl.load(Counts + tile)
-    if first < count:
+    for first in range(tl.program_id(0) * SLOTS, count, tl.num_programs(0) * SLOTS):
         token = tile * ROWS + tl.arange(0, ROWS)
         live = token < n_rows
         keys, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, BLOCK)
@@ -91,39 +91,43 @@ def row_kl_kernel(
     tl.store(Losses + row, tl.sum(losses, 1), mask=live)
 
 
-@triton.jit(do_not_specialize=["n_rows"])
+@triton.jit(do_not_specialize=["Counts", "n_rows"])
 def index_dq_kernel(
     Q, K, W, Unions, Counts, DScores, DQ, DW, n_rows, capacity,
     HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """With g = dI where q . k > 0 and u = g @ k:  dq = w u  and  dw = q . u."""
-    head, tile = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    """With g = dI where q . k > 0 and u = g @ k:  dq = w u  and  dw = q . u, over one share of the union."""
+    head, tile, share = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2)
     token = tile * ROWS + tl.arange(0, ROWS)
     live = token < n_rows
     rows = token * HEADS + head
     q = load_rows(Q, rows, live, DIM, PADDED)
     count = tl.load(Counts + tile)
     pulled = tl.zeros([ROWS, PADDED], tl.float32)
-    for first in range(0, count, COLUMNS):
+    # Told of at least one step, the assembler overlaps the products' instructions. Otherwise it does not.
+    end = tl.maximum(count, share * COLUMNS + 1)
+    tl.assume(end > share * COLUMNS)
+    for first in range(share * COLUMNS, end, tl.num_programs(2) * COLUMNS):
         blocks, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, 1)
         k = load_rows(K, blocks, exists, DIM, PADDED)
         slot = first + tl.arange(0, COLUMNS)
         d_scores = tl.load(DScores + token[:, None] * capacity + slot[None, :], mask=live[:, None], other=0.0)
         pulled = dot(tl.where(dot(q, tl.trans(k)) > 0, d_scores, 0.0), k, pulled)
     pulled /= _LIFT
-    store_rows(DQ, rows, live, pulled * tl.load(W + rows, mask=live, other=0.0)[:, None], DIM, PADDED)
-    tl.store(DW + rows, tl.sum(pulled * q.to(tl.float32), 1), mask=live)
+    own_rows = share.to(tl.int64) * n_rows * HEADS + rows
+    store_rows(DQ, own_rows, live, pulled * tl.load(W + rows, mask=live, other=0.0)[:, None], DIM, PADDED)
+    tl.store(DW + own_rows, tl.sum(pulled * q.to(tl.float32), 1), mask=live)
 
 
-@triton.jit(do_not_specialize=["n_rows"])
+@triton.jit(do_not_specialize=["Counts", "n_rows"])
 def index_dk_kernel(
     Q, K, WeightedQ, Unions, Counts, DScores, Partial, n_rows, capacity,
     HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Partial[tile, slot] = g^T (w q) over one tile's rows and all heads."""
-    first, tile = tl.program_id(0) * COLUMNS, tl.program_id(1).to(tl.int64)
+    tile = tl.program_id(1).to(tl.int64)
     count = tl.load(Counts + tile)
-    if first < count:
+    for first in range(tl.program_id(0) * COLUMNS, count, tl.num_programs(0) * COLUMNS):
         slot = first + tl.arange(0, COLUMNS)
         blocks, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, 1)
         k = load_rows(K, blocks, exists, DIM, PADDED)
@@ -139,17 +143,22 @@ def index_dk_kernel(
         store_rows(Partial, tile * capacity + slot, exists, pushed / _LIFT, DIM, PADDED)
 
 
-@triton.jit(do_not_specialize=["n_blocks", "n_tiles"])
+@triton.jit(do_not_specialize=["Starts", "Lengths", "n_blocks", "n_tiles"])
 def sum_partials_kernel(
-    Partial, SlotOf, DK, n_blocks, n_tiles, capacity,
+    Partial, Starts, Lengths, Places, DK, n_blocks, n_tiles, width, capacity,
     DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """DK[block] += Partial[tile, SlotOf[tile, block]], tile by tile, so the order is fixed."""
+    """DK[block] += Partial[tile, the block's slot], tile by tile, so the order is fixed."""
     block = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = block < n_blocks
     total = load_rows(DK, block, live, DIM, PADDED)
     for index in range(n_tiles):
         tile = tl.full([ROWS], index, tl.int64)
-        slot = tl.load(SlotOf + tile * (n_blocks + 1) + block, mask=live, other=-1)
+        column = block - tl.load(Starts + index)
+        inside = (column >= 0) & (column < tl.load(Lengths + index))
+        if Places is None:
+            slot = tl.where(inside, column, -1)
+        else:
+            slot = tl.load(Places + tile * width + column, mask=inside, other=-1)
         total += load_rows(Partial, tile * capacity + slot, slot >= 0, DIM, PADDED)
     store_rows(DK, block, live, total, DIM, PADDED)

@@ -1,7 +1,5 @@
 """The indexer's KL and gradients on the Triton kernels, one slab of rows at a time."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -13,15 +11,11 @@ from sksa_train.ops.kl_kernels import (
     sum_partials_kernel,
     teacher_kernel,
 )
-from sksa_train.ops.launch import Settings, launch, padded_dim, settings_for
-from sksa_train.ops.plan import Unions, candidate_unions, ceil_div, selected_unions, slabs
-from sksa_train.ops.select_triton import dense_offsets, dense_width, index_scores, index_shapes, prepared
+from sksa_train.ops.launch import Settings, launch, padded_dim, programs_per_tile, settings_for
+from sksa_train.ops.plan import ceil_div
+from sksa_train.ops.plan_triton import Slab, candidate_offsets, planned_slabs, route_slots, union_capacity
+from sksa_train.ops.select_triton import index_scores, index_shapes, prepared
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
-
-
-def _options(settings: Settings) -> dict[str, Any]:
-    rows, columns, warps, stages = settings
-    return {"ROWS": rows, "COLUMNS": columns, "num_warps": warps, "num_stages": stages}
 
 
 def _own_lse(teacher: Teacher, candidates: Candidates, routes: Tensor | None) -> Tensor:
@@ -35,15 +29,15 @@ def _own_lse(teacher: Teacher, candidates: Candidates, routes: Tensor | None) ->
     return TritonAttention(visibility, query, key).forward(query, key, key, teacher.scale)[1]
 
 
-def _pooled_teacher(teacher: Teacher, rows: slice, unions: Unions, block_size: int, settings: Settings) -> Tensor:
+def _pooled_teacher(teacher: Teacher, slab: Slab, block_size: int, settings: Settings) -> Tensor:
     assert teacher.lse is not None
-    query, (n_tiles, capacity) = teacher.query[rows].contiguous(), unions.blocks.shape
+    query, (n_tiles, capacity) = teacher.query[slab.rows].contiguous(), slab.blocks.shape
     n_rows, heads, dim = query.shape
     targets = query.new_empty(n_rows, capacity, dtype=torch.float32)
     launch(
         teacher_kernel,
-        (capacity * block_size // settings.columns, n_tiles),
-        *(query, teacher.key, teacher.lse[rows].contiguous(), unions.blocks, unions.counts, targets),
+        (programs_per_tile(n_tiles, capacity * block_size // settings.columns), n_tiles),
+        *(query, teacher.key, teacher.lse[slab.rows].contiguous(), slab.blocks, slab.counts, targets),
         *(n_rows, capacity, teacher.scale),
         HEADS=heads,
         KV_HEADS=teacher.key.shape[1],
@@ -51,28 +45,27 @@ def _pooled_teacher(teacher: Teacher, rows: slice, unions: Unions, block_size: i
         PADDED=padded_dim(dim),
         BLOCK=block_size,
         POOL_MAX=teacher.pooling == "max",
-        **_options(settings),
+        **settings.options,
     )
     return targets
 
 
 def _row_kl(
-    targets: Tensor, scores: Tensor, candidates: Candidates, unions: Unions, tile: int, losses: Tensor, like: Tensor
+    targets: Tensor, scores: Tensor, slab: Slab, ranges: tuple[Tensor, Tensor], losses: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """Fills `losses` and returns the gradient by the scores, in the dtype of `like`."""
-    d_scores = like.new_zeros(scores.shape)
+    """Fills `losses` and returns the gradient by the scores. `ranges` are the slots of rows without routes."""
+    d_scores = torch.zeros_like(scores, dtype=dtype)
     entries: tuple[Tensor | None, ...]
-    if unions.slots is None:
-        top_k, lanes = 0, 256
-        entries = (None, dense_offsets(candidates, unions, tile), candidates.counts.contiguous())
+    if slab.selection is None:
+        top_k, lanes, entries = 0, 256, (None, *(x[slab.rows] for x in ranges))
     else:
-        top_k = unions.slots.shape[2]
-        lanes, entries = min(256, padded_dim(top_k)), (unions.slots, None, None)
+        top_k = slab.selection.routes.shape[1]
+        lanes, entries = min(256, padded_dim(top_k)), (route_slots(slab), None, None)
     rows = 2048 // lanes
     launch(
         row_kl_kernel,
         (ceil_div(len(scores), rows),),
-        *(targets, scores, *entries, losses, d_scores, *scores.shape),
+        *(targets, scores, *entries, losses[slab.rows], d_scores, *scores.shape),
         TOP_K=top_k,
         ROWS=rows,
         LANES=lanes,
@@ -81,25 +74,38 @@ def _row_kl(
     return d_scores
 
 
-def _add_key_gradient(
-    indexer: Indexer, rows: slice, unions: Unions, d_scores: Tensor, d_key: Tensor, settings: Settings
-) -> None:
-    query, (n_tiles, capacity), (n_blocks, dim) = indexer.query[rows], unions.blocks.shape, d_key.shape
-    weighted = (query * indexer.weight[rows, :, None]).to(query.dtype)
+def _query_gradients(indexer: Indexer, slab: Slab, d_scores: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+    """Long unions leave a slab few tiles, so several programs share each and their sums are added."""
+    query, weight, (n_tiles, capacity) = indexer.query[slab.rows], indexer.weight[slab.rows], slab.blocks.shape
+    heads = query.shape[1]
+    shares = programs_per_tile(8 * heads * n_tiles, ceil_div(capacity, 8 * settings.columns))
+    d_query, d_weight = weight.new_empty(shares, *query.shape), weight.new_empty(shares, *weight.shape)
+    launch(
+        index_dq_kernel,
+        (heads, n_tiles, shares),
+        *(query, indexer.key, weight, slab.blocks, slab.counts, d_scores, d_query, d_weight, *d_scores.shape),
+        **index_shapes(indexer),
+        **settings.options,
+    )
+    return d_query.sum(0), d_weight.sum(0)
+
+
+def _add_key_gradient(indexer: Indexer, slab: Slab, d_scores: Tensor, d_key: Tensor, settings: Settings) -> None:
+    query, (n_tiles, capacity), (n_blocks, dim) = indexer.query[slab.rows], slab.blocks.shape, d_key.shape
+    weighted = (query * indexer.weight[slab.rows, :, None]).to(query.dtype)
     partial = d_key.new_empty(n_tiles, capacity, dim)
     launch(
         index_dk_kernel,
-        (capacity // settings.columns, n_tiles),
-        *(query, indexer.key, weighted, unions.blocks, unions.counts, d_scores, partial, len(query), capacity),
+        (programs_per_tile(n_tiles, capacity // settings.columns), n_tiles),
+        *(query, indexer.key, weighted, slab.blocks, slab.counts, d_scores, partial, len(query), capacity),
         **index_shapes(indexer),
-        **_options(settings),
+        **settings.options,
     )
-    slot = torch.arange(capacity, dtype=torch.int32, device=query.device).expand(n_tiles, -1)
-    slot_of = slot.new_full((n_tiles, n_blocks + 1), -1).scatter_(1, unions.blocks.long(), slot)
+    width = 0 if slab.places is None else slab.places.shape[1]
     launch(
         sum_partials_kernel,
         (ceil_div(n_blocks, 32),),
-        *(partial, slot_of, d_key, n_blocks, n_tiles, capacity),
+        *(partial, slab.starts, slab.lengths, slab.places, d_key, n_blocks, n_tiles, width, capacity),
         DIM=dim,
         PADDED=padded_dim(dim),
         ROWS=32,
@@ -112,8 +118,7 @@ def kl_and_gradients(
     lse = _own_lse(teacher, candidates, routes) if teacher.lse is None else teacher.lse
     teacher = teacher._replace(key=teacher.key.contiguous(), lse=lse)
     indexer = prepared(indexer)
-    n_rows, heads, dim = indexer.query.shape
-    n_blocks = len(indexer.key)
+    (n_rows, heads, dim), n_blocks = indexer.query.shape, len(indexer.key)
     for_teacher, for_scores, for_dq, for_dk = (
         settings_for(name, teacher.query, indexer.query) for name in ("teacher", "index_scores", "index_dq", "index_dk")
     )
@@ -121,28 +126,17 @@ def kl_and_gradients(
     losses = indexer.weight.new_empty(n_rows)
     d_query, d_weight = torch.empty_like(indexer.query), torch.empty_like(indexer.weight)
     d_key = indexer.weight.new_zeros(n_blocks, dim)
+    ranges = (candidate_offsets(candidates, tile), candidates.counts.contiguous())
 
-    width = dense_width(candidates, tile, n_blocks)
-    if routes is not None:
-        width = min(width, tile * routes.shape[1])
-    for rows in slabs(n_rows, max(width * ceil_div(dim, tile), n_blocks // tile, 1024), losses.device, tile):
-        slab = candidates.take(rows)
-        if routes is None:
-            unions = candidate_unions(slab, tile, n_blocks)
-        else:
-            unions = selected_unions(Selection(routes[rows], slab), tile, n_blocks)
+    per_row = max(1024, heads * dim, 0 if routes is None else routes.shape[1])
+    scratch = max(union_capacity(n_blocks, tile, routes) * max(tile, dim), tile * per_row)
+    for slab in planned_slabs(candidates, routes, tile, n_blocks, scratch):
         d_scores = _row_kl(
-            _pooled_teacher(teacher, rows, unions, candidates.block_size, for_teacher),
-            index_scores(indexer, rows, unions, for_scores),
-            *(slab, unions, tile, losses[rows], indexer.query),
+            _pooled_teacher(teacher, slab, candidates.block_size, for_teacher),
+            index_scores(indexer, slab, for_scores),
+            *(slab, ranges, losses, indexer.query.dtype),
         )
-        launch(
-            index_dq_kernel,
-            (heads, len(unions.counts)),
-            *(indexer.query[rows], indexer.key, indexer.weight[rows], unions.blocks, unions.counts),
-            *(d_scores, d_query[rows], d_weight[rows], *d_scores.shape),
-            **index_shapes(indexer),
-            **_options(for_dq),
-        )
-        _add_key_gradient(indexer, rows, unions, d_scores, d_key, for_dk)
+        d_query[slab.rows], d_weight[slab.rows] = _query_gradients(indexer, slab, d_scores, for_dq)
+        _add_key_gradient(indexer, slab, d_scores, d_key, for_dk)
+        del d_scores  # before the next slab's buffers
     return losses.sum(), d_query, d_key, d_weight

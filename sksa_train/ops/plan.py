@@ -1,6 +1,6 @@
 """The tile plan: neighbouring rows pick mostly the same blocks, so a tile reads their union once.
 
-Nothing here waits for a GPU: sizes there come from bounds that the host already knows.
+`selected_unions` reads sizes from its tensors, so it serves the CPU; `plan_triton` is its twin.
 """
 
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from sksa_train.ops.visibility import Candidates, Selection
 # Unions are padded to a multiple of this, so that no kernel specialises on their length.
 UNION_ALIGNMENT = 128
 _FAR = 2**31 - 1
+_CPU_SCRATCH, _GPU_SCRATCH = 2**21, 2**27
 
 
 class Unions(NamedTuple):
@@ -35,14 +36,9 @@ def round_up(a: int, multiple: int) -> int:
 
 def slabs(n: int, cost: int, device: torch.device, multiple: int = 1) -> Iterator[slice]:
     """Cut n items, each needing `cost` scratch elements, so that the scratch stays bounded."""
-    budget = 2**21 if device.type == "cpu" else 2**27
+    budget = _CPU_SCRATCH if device.type == "cpu" else _GPU_SCRATCH
     size = max(1, budget // max(1, cost * multiple)) * multiple
     return (slice(start, min(n, start + size)) for start in range(0, n, size))
-
-
-def largest(values: Tensor, bound: int) -> int:
-    """The largest value where reading it is free, and `bound` where it would stall a device."""
-    return int(values.max()) if values.device.type == "cpu" else bound
 
 
 def tiled(x: Tensor, tile: int, fill: int = 0) -> Tensor:
@@ -70,20 +66,12 @@ def absolute_blocks(selection: Selection, rows: slice) -> Tensor:
     return torch.where((routes >= 0) & (routes < count[:, None]), routes + origin[:, None], -1)
 
 
-def candidate_unions(candidates: Candidates, tile: int, n_blocks: int) -> Unions:
-    """Unions for rows that read all their candidates. Quadratic: call it on a slab of rows."""
-    start, counts = candidate_hull(candidates, tile)
-    capacity = round_up(max(1, largest(counts, n_blocks)), UNION_ALIGNMENT)
-    slot = torch.arange(capacity, dtype=torch.int32, device=start.device)
-    return Unions(torch.where(slot < counts[:, None], start[:, None] + slot, n_blocks), counts, None)
-
-
 def selected_unions(selection: Selection, tile: int, n_blocks: int) -> Unions:
     """Mark each tile's blocks in a table, number the marks, and look every route up."""
     routes = selection.routes
     top_k = routes.shape[1]
     start, lengths = candidate_hull(selection.candidates, tile)
-    n_tiles, width = len(start), largest(lengths, n_blocks)
+    n_tiles, width = len(start), int(lengths.max())
     capacity = round_up(max(1, min(width, tile * top_k)), UNION_ALIGNMENT)
     blocks = routes.new_empty(n_tiles, capacity)
     counts = routes.new_empty(n_tiles)

@@ -9,21 +9,24 @@ _LOWEST = tl.constexpr(-(2**31))
 _HIGHEST = tl.constexpr(2**31 - 1)
 
 
-@triton.jit(do_not_specialize=["n_rows"])
+@triton.jit(do_not_specialize=["Counts", "n_rows"])
 def index_scores_kernel(
     Q, K, W, Unions, Counts, Scores, n_rows, capacity,
     HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Scores[row, slot] for every slot of the row's tile, whether or not the row may choose it."""
-    first, tile = tl.program_id(0) * COLUMNS, tl.program_id(1).to(tl.int64)
+    RELOAD: tl.constexpr = K.dtype.element_ty == tl.float32  # kept over all heads, fp32 keys would spill registers
+    tile = tl.program_id(1).to(tl.int64)
     count = tl.load(Counts + tile)
-    if first < count:
+    for first in range(tl.program_id(0) * COLUMNS, count, tl.num_programs(0) * COLUMNS):
         token = tile * ROWS + tl.arange(0, ROWS)
         live = token < n_rows
         blocks, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, 1)
         k = load_rows(K, blocks, exists, DIM, PADDED)
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for head in range(HEADS):
+        for head in tl.range(HEADS, disable_licm=RELOAD):
+            if RELOAD:
+                k = load_rows(K, blocks, exists, DIM, PADDED)
             q = load_rows(Q, token * HEADS + head, live, DIM, PADDED)
             weight = tl.load(W + token * HEADS + head, mask=live, other=0.0)
             total += weight[:, None] * tl.maximum(dot(q, tl.trans(k)), 0.0, propagate_nan=tl.PropagateNan.ALL)

@@ -3,21 +3,14 @@
 import torch
 from torch import Tensor
 
-from sksa_train.ops.launch import Settings, launch, padded_dim, settings_for
-from sksa_train.ops.plan import (
-    UNION_ALIGNMENT,
-    Unions,
-    candidate_hull,
-    candidate_unions,
-    ceil_div,
-    largest,
-    round_up,
-    slabs,
-)
+from sksa_train.ops.launch import Settings, launch, padded_dim, programs_per_tile, settings_for
+from sksa_train.ops.plan import ceil_div
+from sksa_train.ops.plan_triton import Slab, candidate_offsets, planned_slabs, union_capacity
 from sksa_train.ops.select_kernels import index_scores_kernel, top_k_kernel
 from sksa_train.ops.visibility import Candidates, Indexer
 
-_MAX_LANES = 4096
+_MAX_LANES = 8192
+_LANES_PER_PROGRAM = 4096
 
 
 def prepared(indexer: Indexer) -> Indexer:
@@ -29,30 +22,16 @@ def index_shapes(indexer: Indexer) -> dict[str, int]:
     return {"HEADS": heads, "DIM": dim, "PADDED": padded_dim(dim)}
 
 
-def dense_width(candidates: Candidates, tile: int, n_blocks: int) -> int:
-    """The most slots that any tile's union can have."""
-    return round_up(max(1, largest(candidate_hull(candidates, tile)[1], n_blocks)), UNION_ALIGNMENT)
-
-
-def dense_offsets(candidates: Candidates, unions: Unions, tile: int) -> Tensor:
-    """The slot of each row's first candidate in a union of candidates."""
-    first = unions.blocks[:, :1].expand(-1, tile).flatten()[: len(candidates.origin)]
-    return (candidates.origin - first).masked_fill_(candidates.counts == 0, 0)
-
-
-def index_scores(indexer: Indexer, rows: slice, unions: Unions, settings: Settings) -> Tensor:
+def index_scores(indexer: Indexer, slab: Slab, settings: Settings) -> Tensor:
     """fp32 [rows, capacity], defined up to each tile's count."""
-    query, (n_tiles, capacity) = indexer.query[rows], unions.blocks.shape
+    query, (n_tiles, capacity) = indexer.query[slab.rows], slab.blocks.shape
     scores = query.new_empty(len(query), capacity, dtype=torch.float32)
     launch(
         index_scores_kernel,
-        (capacity // settings.columns, n_tiles),
-        *(query, indexer.key, indexer.weight[rows], unions.blocks, unions.counts, scores, len(query), capacity),
+        (programs_per_tile(n_tiles, capacity // settings.columns), n_tiles),
+        *(query, indexer.key, indexer.weight[slab.rows], slab.blocks, slab.counts, scores, len(query), capacity),
         **index_shapes(indexer),
-        ROWS=settings.rows,
-        COLUMNS=settings.columns,
-        num_warps=settings.warps,
-        num_stages=settings.stages,
+        **settings.options,
     )
     return scores
 
@@ -61,25 +40,24 @@ def select_blocks(indexer: Indexer, candidates: Candidates, top_k: int, sinks: i
     indexer = prepared(indexer)
     n_rows, n_blocks = len(indexer.query), len(indexer.key)
     settings = settings_for("index_scores", indexer.query)
+    tile = settings.rows
     routes = candidates.counts.new_full((n_rows, top_k), -1)
+    offsets, counts = candidate_offsets(candidates, tile), candidates.counts.contiguous()
     # With four lanes per route, few of the best scores share one and the bound is tight.
     lanes = min(_MAX_LANES, padded_dim(max(64, 4 * top_k)))
-    rows_per_program = _MAX_LANES // lanes
-    width = dense_width(candidates, settings.rows, n_blocks)
-    for rows in slabs(n_rows, 2 * max(width, 1024), routes.device, settings.rows):
-        slab = candidates.take(rows)
-        unions = candidate_unions(slab, settings.rows, n_blocks)
-        scores = index_scores(indexer, rows, unions, settings)
+    rows_per_program = max(1, _LANES_PER_PROGRAM // lanes)
+    scratch = 2 * tile * max(1024, union_capacity(n_blocks, tile, None))
+    for slab in planned_slabs(candidates, None, tile, n_blocks, scratch):
+        scores = index_scores(indexer, slab, settings)
         launch(
             top_k_kernel,
             (ceil_div(len(scores), rows_per_program),),
-            *(scores, dense_offsets(slab, unions, settings.rows), slab.counts.contiguous()),
-            *routes.new_empty(2, *scores.shape),
-            *(routes[rows], *scores.shape),
+            *(scores, offsets[slab.rows], counts[slab.rows], *routes.new_empty(2, *scores.shape)),
+            *(routes[slab.rows], *scores.shape),
             TOP_K=top_k,
             SINKS=sinks,
             ROWS=rows_per_program,
             LANES=lanes,
-            num_warps=8,
+            num_warps=16,
         )
     return routes

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from functools import cache
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import sksa_train.ops
+from benchmarks.compile_report import HOT, SHARED_MEMORY
 
 pytestmark = pytest.mark.xdist_group("compile")
 ROOT = Path(__file__).parents[2]
@@ -24,12 +26,44 @@ def run_compiler(module, *arguments):
 
 
 @cache
-def report(arch, *shapes):
-    return run_compiler("benchmarks.compile_report", "--arch", str(arch), "--shape", *shapes)
+def report(arch, shape, kernels=""):
+    return run_compiler("benchmarks.compile_report", "--arch", str(arch), "--shape", shape, "--kernel", kernels)
+
+
+def assert_fits(entries, arch):
+    assert entries
+    for entry in entries:
+        assert entry["shared"] <= SHARED_MEMORY[arch] and entry["tensor_memory"] <= 512, entry
 
 
 @pytest.mark.parametrize("arch", [80, 90, 100])
-def test_every_kernel_compiles(arch):
+def test_every_kernel_compiles_and_fits(arch):
     sources = "".join(path.read_text() for path in Path(sksa_train.ops.__file__).parent.glob("*_kernels.py"))
     compiled = {entry["kernel"] for entry in report(arch, "published")}
-    assert len(compiled) == sources.count("_kernel(")
+    assert compiled == set(re.findall(r"def (\w+_kernel)\(", sources))
+    assert_fits(report(arch, "published"), arch)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernels", "n_hot"), [("published", (), 10), ("published_gqa", ("_tile|teacher",), 7)]
+)
+def test_hot_kernels_use_hoppers_tensor_cores_well(shape, kernels, n_hot):
+    entries = report(90, shape, *kernels)
+    assert_fits(entries, 90)
+    assert [entry for entry in entries if entry["spilled"]] == []
+    hot = [entry for entry in entries if re.search(HOT, entry["kernel"])]
+    assert len(hot) == n_hot
+    for entry in hot:
+        assert entry["wgmma"] and entry["pipelined"] and not entry["serialised"], entry
+
+
+@pytest.mark.parametrize("shape", ["dsa", "widest_fp32"])
+def test_settings_fit_the_smallest_shared_memory(shape):
+    assert_fits(report(89, shape, HOT), 89)
+
+
+def test_new_packings_compile_nothing():
+    """The first four packings are the two models, each sparse and dense."""
+    counts = run_compiler("tests.ops.count_specialisations")
+    assert len(counts) == 100
+    assert counts[-1] == counts[3] > 20

@@ -1,0 +1,132 @@
+"""Plans for the Triton kernels. Every size is a bound that the host knows, so nothing waits for the GPU."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sksa_train.ops.launch import launch, padded_dim
+from sksa_train.ops.plan import UNION_ALIGNMENT, candidate_hull, ceil_div, round_up, slabs
+from sksa_train.ops.plan_kernels import look_up_kernel, mark_kernel, number_kernel, readers_kernel, transpose_kernel
+from sksa_train.ops.visibility import Candidates, Selection
+
+_SCAN = 1024  # entries per step of a running sum
+
+
+class Slab(NamedTuple):
+    """Whole tiles of rows. A tile's union is the blocks that any of its rows chose, or else may choose."""
+
+    rows: slice
+    tile: int
+    starts: Tensor  # [tiles] the tile's first candidate
+    lengths: Tensor  # [tiles] from there to its last
+    blocks: Tensor  # [tiles, capacity] the union, ascending; undefined past `counts`
+    counts: Tensor  # [tiles]
+    selection: Selection | None  # of these rows
+    places: Tensor | None  # [tiles, width] the slot of block starts + i, or -1; None where the slot is i
+
+
+def union_capacity(n_blocks: int, tile: int, routes: Tensor | None) -> int:
+    return round_up(n_blocks if routes is None else min(n_blocks, tile * routes.shape[1]), UNION_ALIGNMENT)
+
+
+def planned_slabs(
+    candidates: Candidates, routes: Tensor | None, tile: int, n_blocks: int, scratch_per_tile: int
+) -> Iterator[Slab]:
+    """Plans are quadratic in the length, so each is made when its slab's turn comes."""
+    all_starts, all_lengths = candidate_hull(candidates, tile)
+    width, capacity = round_up(n_blocks, UNION_ALIGNMENT), union_capacity(n_blocks, tile, routes)
+    # Slabs start at a multiple of 8 rows: Triton would compile again for an unaligned pointer.
+    for tiles in slabs(len(all_starts), max(width, scratch_per_tile), all_starts.device, 8 if tile % 8 else 1):
+        rows, starts, lengths = slice(tiles.start * tile, tiles.stop * tile), all_starts[tiles], all_lengths[tiles]
+        if routes is None:
+            blocks = starts[:, None] + torch.arange(capacity, dtype=torch.int32, device=starts.device)
+            yield Slab(rows, tile, starts, lengths, blocks, lengths, None, None)
+            continue
+        selection = Selection(routes[rows], candidates.take(rows))
+        n_tiles = len(starts)
+        marks = starts.new_zeros(n_tiles, width, dtype=torch.int8)
+        _launch_on_routes(mark_kernel, selection, starts, marks, width, TILE=tile)
+        places, blocks, counts = (starts.new_empty(n_tiles, *size) for size in ([width], [capacity], []))
+        launch(number_kernel, (n_tiles,), marks, starts, lengths, places, blocks, counts, width, capacity, LANES=_SCAN)
+        yield Slab(rows, tile, starts, lengths, blocks, counts, selection, places)
+
+
+def candidate_offsets(candidates: Candidates, tile: int) -> Tensor:
+    """The slot of each row's first candidate, in the union of its tile's candidates."""
+    starts = candidate_hull(candidates, tile)[0][:, None].expand(-1, tile).flatten()
+    return (candidates.origin - starts[: len(candidates.origin)]).masked_fill_(candidates.counts <= 0, 0)
+
+
+def route_slots(slab: Slab) -> Tensor:
+    """[rows, K]: each route's slot in its tile's union, or -1."""
+    assert slab.selection is not None
+    return _look_up(slab, slab.blocks.new_empty(slab.selection.routes.shape), None)
+
+
+def route_bits(slab: Slab, per_word: int) -> Tensor:
+    """[tiles, words, tile]: which of each `per_word` slots a row chose."""
+    n_tiles, capacity = slab.blocks.shape
+    bits = slab.blocks.new_zeros(n_tiles, capacity // per_word, slab.tile, dtype=word_dtype(per_word))
+    return _look_up(slab, bits, per_word)
+
+
+def word_dtype(per_word: int) -> torch.dtype:
+    return torch.int32 if per_word <= 32 else torch.int64
+
+
+def span_readers(spans: Tensor, n_key_tiles: int, columns: int) -> Tensor:
+    """[key tiles, R, 2]: a range of rows that holds every reader of the tile through that span."""
+    lo, hi = spans.permute(2, 1, 0)
+    empty = hi <= lo
+    reached = hi.masked_fill(empty, 0).cummax(1).values
+    pending = lo.masked_fill(empty, n_key_tiles * columns).flip(1).cummin(1).values.flip(1)
+    starts = torch.arange(n_key_tiles, dtype=torch.int32, device=spans.device).repeat(len(lo), 1) * columns
+    first = torch.searchsorted(reached.contiguous(), starts, right=True, out_int32=True)
+    end = torch.searchsorted(pending.contiguous(), starts + columns, out_int32=True)
+    return torch.stack([first.T, end.maximum(first).T], -1).contiguous()
+
+
+def block_readers(selection: Selection, n_key_tiles: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The transposed plan: per slab of rows and tile of keys, the rows that chose a block there.
+
+    Returns offsets [slabs * key tiles + 1] into the other two: the rows, and their blocks as bits.
+    """
+    routes, candidates = selection
+    (n_rows, top_k), per_word = routes.shape, columns // candidates.block_size
+    parts = list(slabs(n_rows, n_key_tiles, routes.device, 8))
+    ends = routes.new_zeros(len(parts) * n_key_tiles + 1, dtype=torch.int64)
+    readers = routes.new_empty(n_rows * min(top_k, n_key_tiles))
+    bits = torch.empty_like(readers, dtype=word_dtype(per_word))
+    for index, rows in enumerate(parts):
+        height, own_ends = rows.stop - rows.start, ends[index * n_key_tiles : (index + 1) * n_key_tiles + 1]
+        table = bits.new_zeros(n_key_tiles, height)
+        _launch_on_routes(transpose_kernel, Selection(routes[rows], candidates.take(rows)), table, PER_WORD=per_word)
+        launch(readers_kernel, (n_key_tiles,), table, own_ends, None, None, height, 0, LANES=_SCAN)
+        own_ends.cumsum_(0)
+        launch(readers_kernel, (n_key_tiles,), table, own_ends, readers, bits, height, rows.start, LANES=_SCAN)
+    return ends, readers, bits
+
+
+def _look_up(slab: Slab, out: Tensor, per_word: int | None) -> Tensor:
+    assert slab.selection is not None and slab.places is not None
+    table = (slab.starts, slab.places, slab.places.shape[1])
+    _launch_on_routes(look_up_kernel, slab.selection, *table, out, out.shape[1], PER_WORD=per_word, TILE=slab.tile)
+    return out
+
+
+def _launch_on_routes(kernel: Any, selection: Selection, *args: Any, **options: Any) -> None:
+    routes, (origin, counts, _) = selection
+    n_rows, top_k = routes.shape
+    lanes = min(128, padded_dim(top_k))
+    rows = 1024 // lanes
+    launch(
+        kernel,
+        (ceil_div(n_rows, rows), ceil_div(top_k, lanes)),
+        *(routes.contiguous(), origin.contiguous(), counts.contiguous(), n_rows, *args),
+        **options,
+        TOP_K=top_k,
+        ROWS=rows,
+        LANES=lanes,
+    )

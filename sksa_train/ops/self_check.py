@@ -1,0 +1,137 @@
+"""Compare the Triton kernels, as compiled for this GPU, with their PyTorch twins on a small input."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sksa_train.ops.attention import attend
+from sksa_train.ops.backend import moved
+from sksa_train.ops.kl import indexer_kl
+from sksa_train.ops.select import select_routes
+from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
+
+# Of a result's norm: a few roundings of the dtype.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+_ROWS = 140  # a whole tile and a part of one
+_SPAN = 320  # keys; enough for steps without a mask
+
+
+class KernelMismatch(RuntimeError):
+    pass
+
+
+class HeadShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    dim: int
+
+
+class IndexShape(NamedTuple):
+    heads: int
+    dim: int
+    block_size: int
+    top_k: int
+    sinks: int
+    pooling: str
+
+
+class _OwnKeys:
+    """An exchange with nobody, so that heads run in the groups of context parallelism."""
+
+    def start_fetch(self, held: Tensor) -> Callable[[], Tensor]:
+        return lambda: held
+
+    def start_return(self, grad: Tensor) -> Callable[[], Tensor]:
+        return lambda: grad
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.detach().to(expected.device, torch.float64), expected.detach().double()
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+class SelfCheck:
+    """Each method raises `KernelMismatch`. None draws from the global random stream."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.generator = torch.Generator().manual_seed(0)
+
+    def attention(
+        self, shape: HeadShape, n_spans: int, biased: bool, index: IndexShape | None, in_groups: bool = False
+    ) -> None:
+        selection, first_key = None, 0
+        if index:
+            indexer, candidates = self._indexer(index)
+            selection = Selection(select_routes(indexer, candidates, index.top_k, index.sinks, "torch"), candidates)
+            first_key = len(indexer.key) * index.block_size
+        lo = first_key + torch.arange(n_spans) * _SPAN + torch.arange(_ROWS)[:, None] // 4
+        spans = torch.stack([lo, lo + _SPAN - _ROWS // 4], -1).int()
+        visibility = Visibility(spans, torch.arange(n_spans) * 0.5 if biased else None, selection)
+        query, grad = (self._normal(_ROWS, shape.heads, shape.dim) for _ in range(2))
+        key, value = (self._normal(first_key + n_spans * _SPAN, shape.kv_heads, shape.dim) for _ in range(2))
+
+        def run(backend: str, visibility: Visibility, grad: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
+            q, k, v = (x.detach().requires_grad_() for x in inputs)
+            with torch.enable_grad():
+                out, lse = attend(q, k, v, visibility, shape.dim**-0.5, backend, _OwnKeys() if in_groups else None)
+                dq, dk, dv = torch.autograd.grad(out, (q, k, v), grad)
+            return {"output": out, "softmax sum": lse.exp(), "dQ": dq, "dK": dk, "dV": dv}
+
+        name = f"attention ({shape}, {n_spans} spans, {index or 'no selection'})"
+        self._compare(name, run, (visibility,), (grad, query, key, value))
+
+    def selection(self, index: IndexShape) -> None:
+        (query, key, weight), candidates = self._indexer(index)
+
+        def run(backend: str, candidates: Candidates, weight: Tensor, q: Tensor, k: Tensor) -> dict[str, Tensor]:
+            return {"routes": select_routes(Indexer(q, k, weight), candidates, index.top_k, index.sinks, backend)}
+
+        self._compare(f"selection ({index})", run, (candidates, weight), (query, key))
+
+    def kl(self, shape: HeadShape, index: IndexShape, sparse: bool) -> None:
+        indexer, candidates = self._indexer(index)
+        routes = select_routes(indexer, candidates, index.top_k, index.sinks, "torch") if sparse else None
+        n_keys = len(indexer.key) * index.block_size
+        query, key = self._normal(_ROWS, shape.heads, shape.dim), self._normal(n_keys, shape.kv_heads, shape.dim)
+        lse = self._normal(_ROWS, shape.heads) + math.log(n_keys)
+
+        def run(
+            backend: str, candidates: Candidates, routes: Tensor | None, lse: Tensor, weight: Tensor, *inputs: Tensor
+        ) -> dict[str, Any]:
+            teacher = Teacher(inputs[0], inputs[1], lse, shape.dim**-0.5, index.pooling)
+            result = indexer_kl(teacher, Indexer(inputs[2], inputs[3], weight), candidates, routes, backend)
+            return dict(zip(("loss", "dQ", "dK", "dW"), (result.loss, *result.gradients), strict=True))
+
+        name = f"{'sparse' if sparse else 'dense'} KL ({shape}, {index})"
+        self._compare(name, run, (candidates, routes, lse, indexer.weight), (query, key, *indexer[:2]))
+
+    def _normal(self, *size: int) -> Tensor:
+        return torch.randn(size, generator=self.generator).to(self.dtype).float()
+
+    def _indexer(self, index: IndexShape) -> tuple[Indexer, Candidates]:
+        """Small integers and a power of two make every score exact, so that both sides choose alike."""
+        n_blocks = index.top_k * 5 // 4 + 40
+        query, key = (self._normal(*size, index.dim).round() for size in ((_ROWS, index.heads), (n_blocks,)))
+        scale = 2.0 ** -math.ceil(math.log2(index.heads * index.dim) / 2)
+        weight = (self._normal(_ROWS, index.heads).round() + 0.5) * scale
+        row = torch.arange(_ROWS, dtype=torch.int32)
+        origin = row // 100 * 3
+        return Indexer(query, key, weight), Candidates(origin, n_blocks - origin - row % 32, index.block_size)
+
+    def _compare(
+        self, name: str, run: Callable[..., dict[str, Any]], fixed: tuple[Any, ...], rounded: tuple[Tensor, ...]
+    ) -> None:
+        """`rounded` are the inputs that the kernels get in the run's dtype, and the twins in fp32."""
+        found = run("triton", *moved(fixed, self.device), *(x.to(self.device, self.dtype) for x in rounded))
+        for part, expected in run("torch", *fixed, *rounded).items():
+            error = relative_error(found[part], expected)
+            allowed = TOLERANCE[self.dtype] if expected.is_floating_point() else 0
+            if not error <= allowed:
+                raise KernelMismatch(
+                    f"the Triton kernels of {name} disagree with their PyTorch twin on {self.device} in {self.dtype}: "
+                    f"the error in the {part} is {error:.2g} of its norm, and at most {allowed:g} is allowed"
+                )

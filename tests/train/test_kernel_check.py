@@ -1,0 +1,76 @@
+import pytest
+import torch
+
+from sksa_train.errors import UserError
+from sksa_train.model.config import ModelConfig, SksaConfig, SummaryConfig
+from sksa_train.model.decoder import CausalLM
+from sksa_train.model.passes import Pass
+from sksa_train.model.view import View
+from sksa_train.ops import attention_triton, kl_triton, select_triton
+from sksa_train.ops.launch import launch, recording
+from sksa_train.ops.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
+from sksa_train.train.kernel_check import check_kernels
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16
+CONFIG = ModelConfig(
+    vocab_size=16,
+    hidden_size=16,
+    intermediate_size=16,
+    num_hidden_layers=3,
+    num_attention_heads=1,
+    num_key_value_heads=1,
+    head_dim=16,
+    max_position_embeddings=1024,
+    layers=("full", "cksa", "sksa"),
+    summary=SummaryConfig(window_chunks=2, group_size=4),
+    sksa=SksaConfig(budget=32, local_window=16, heads=2, head_dim=16, query_rank=8, rope_dim=8),
+)
+HEADS, INDEX = HeadShape(1, 1, 16), IndexShape(1, 16, 2, 4, 1, "max")
+
+
+def variants(launches):
+    return {(x.kernel, str(x.options), tuple(a is None for a in x.args)) for x in launches}
+
+
+def test_right_kernels_pass_and_all_that_the_model_launches_are_covered():
+    state = torch.get_rng_state()
+    with recording() as checked:
+        check_kernels([CONFIG], DEVICE, DTYPE)
+    assert torch.equal(state, torch.get_rng_state())
+
+    with torch.device("meta"):
+        decoder = CausalLM(CONFIG, dtype=DTYPE).model
+    view = View([80, 48], 8, torch.device("meta"))
+    with recording() as used:
+        for sparse in (False, True):
+            run = Pass(view, sparse=sparse, kl=True)
+            decoder(torch.zeros(128, dtype=torch.long, device="meta"), run, decoder.new_notes())[0].sum().backward()
+    assert variants(used) == variants(checked)
+
+
+def spoil(monkeypatch, module, kernel_name, output, change):
+    def spoiled(kernel, grid, *args, **options):
+        launch(kernel, grid, *args, **options)
+        if kernel.__name__ == kernel_name:
+            change(args[kernel.arg_names.index(output)])
+
+    monkeypatch.setattr(module, "launch", spoiled)
+
+
+def test_a_wrong_gradient_stops_the_run(monkeypatch):
+    spoil(monkeypatch, attention_triton, "key_tile_kernel", "DK", lambda x: x.mul_(1.05))
+    with pytest.raises(UserError, match=r"attention .* disagree .* the error in the dK is 0.05.*make gpu-check"):
+        check_kernels([CONFIG], DEVICE, DTYPE)
+
+
+def test_one_wrong_route_is_found(monkeypatch):
+    spoil(monkeypatch, select_triton, "top_k_kernel", "Routes", lambda x: x[-1, -1].add_(1))
+    with pytest.raises(KernelMismatch, match="routes"):
+        SelfCheck(DEVICE, DTYPE).selection(INDEX)
+
+
+def test_nan_is_a_mismatch(monkeypatch):
+    spoil(monkeypatch, kl_triton, "index_dq_kernel", "DW", lambda x: x[0, 0].fill_(torch.nan))
+    with pytest.raises(KernelMismatch, match="dW is nan"):
+        SelfCheck(DEVICE, DTYPE).kl(HEADS, INDEX, sparse=True)
