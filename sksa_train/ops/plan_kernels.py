@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Triton kernels that turn routes into plans. Their only atomics OR integers, in any order alike."""
 
 import triton
