@@ -17,13 +17,22 @@ hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export NODES=$SLURM_JOB_NUM_NODES JOB_ID=$SLURM_JOB_ID
 export HEAD=${HEAD:-${hosts%%$'\n'*}:$((20000 + SLURM_JOB_ID % 10000))}
 
-# USR1 would kill torchrun, and srun answers TERM by killing its tasks. scancel reaches them gently.
 time_is_up=false
-trap 'time_is_up=true; scancel --signal TERM "$SLURM_JOB_ID" || true' USR1
+stop_in_time() {
+    if ((SECONDS < 120)); then # it would only start and stop, again and again
+        echo "--time leaves no room before the warning, so this job runs to its limit and is not requeued" >&2
+        return 0
+    fi
+    time_is_up=true
+    # USR1 would kill torchrun, and srun answers TERM by killing its tasks. scancel reaches them gently.
+    scancel --signal TERM "$SLURM_JOB_ID" || true
+}
+trap stop_in_time USR1
 # On pre-emption or scancel the ranks get TERM from Slurm. Stay while they save, and do not requeue.
 trap 'time_is_up=false' TERM
 
-srun --kill-on-bad-exit --cpus-per-task "$SLURM_CPUS_ON_NODE" "$launcher" "$@" &
+# Once a node has left, the others get two minutes to close their logs.
+srun --kill-on-bad-exit=0 --wait 120 --cpus-per-task "$SLURM_CPUS_ON_NODE" "$launcher" "$@" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do
     wait "$step" || true # a signal ends the wait early

@@ -14,7 +14,7 @@ from tests.train.jobs import EVERY_KIND, ROOT, clean_environment, write_random_c
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scripts are for Linux clusters")
 SLURM = {
-    "srun": 'echo $$ > "$STATE/step"; shift 3; exec "$@"',
+    "srun": 'echo $$ > "$STATE/step"; shift 5; exec "$@"',
     "scancel": 'test "$1 $3" = "--signal 7" && kill -s "$2" "$(cat "$STATE/step")"',
     "scontrol": 'if [ "$1" = show ]; then printf "a\\nb\\n"; else find "$STATE" > "$STATE/$1 $2"; fi',
 }
@@ -31,6 +31,7 @@ def batch_job(folder, *arguments, **environment):
     slurm = {"JOB_ID": "7", "JOB_NUM_NODES": "2", "JOB_NODELIST": "a,b", "CPUS_ON_NODE": "1"}
     settings = {f"SLURM_{key}": value for key, value in slurm.items()} | ON_LOOPBACK
     settings |= {"PATH": f"{folder}:{os.environ['PATH']}", "STATE": str(folder), "LAUNCH_DIR": str(folder)}
+    settings["SECONDS"] = "3600"  # bash counts on from this
     command = [ROOT / "launch/slurm.sh", *arguments]
     job = subprocess.Popen(command, cwd=ROOT, env=clean_environment(**settings | environment), process_group=0)
     try:
@@ -78,3 +79,12 @@ def test_the_script_outlasts_the_save(number, restarts, requeued, tmp_path):
             os.kill(int((tmp_path / "step").read_text()), number)
         assert job.wait(60) == (not requeued)
     assert (tmp_path / "saved").exists() and (tmp_path / "requeue 7").exists() == requeued
+
+
+def test_a_job_shorter_than_the_margin_runs_on(tmp_path):
+    with batch_job(tmp_path, "wait", SECONDS="0") as job:
+        wait_for(tmp_path / "started", job)
+        job.send_signal(signal.SIGUSR1)
+        with pytest.raises(subprocess.TimeoutExpired):
+            job.wait(1)
+        assert not (tmp_path / "saved").exists()

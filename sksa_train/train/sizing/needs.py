@@ -60,7 +60,7 @@ class Needs:
         # Gradients wait in a bucket, two on a GPU, and are reduced in an fp32 copy of it.
         reducing = bucket * (width * (1 + self.on_gpu) + 4)
         if layout.zero == 1:  # whole sums, with bf16 gradients beside them; what is in the bucket has left those
-            gradients = trained * (4 + width * (width < 4)) + reducing - bucket * width
+            gradients: float = trained * (4 + width * (width < 4)) + reducing - bucket * width
         else:
             gradients = 4 * trained / replicas + reducing
         whole = parameters / replicas + min(parameters, _GATHERED_ELEMENTS) if layout.zero == 3 else parameters
