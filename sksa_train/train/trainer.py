@@ -201,6 +201,7 @@ def _load_tokenizer(job: Job) -> Any:
         raise UserError(f"tokenizer: {error}") from None
     if len(tokenizer) > (size := job.final_config.vocab_size):
         raise UserError(f"tokenizer has {len(tokenizer)} tokens but model.vocab_size is {size}; make them agree")
+    job.check_files(tokenizer)
     return tokenizer
 
 

@@ -61,10 +61,10 @@ def bad_gradient(steps, rank=0, value=torch.nan):
 
 
 def as_if_large():
-    """DeepSpeed's paths for a real model: weights beyond a bucket, released after use, and updated in sub-groups."""
+    """DeepSpeed's paths for a real model on GPUs: overlapped buckets, weights released after use, sub-groups."""
     config = Engine._deepspeed_config
     sizes = {"reduce_bucket_size": 500, "sub_group_size": 700, "stage3_prefetch_bucket_size": 500}
-    sizes |= {"stage3_param_persistence_threshold": 10, "stage3_max_reuse_distance": 0}
+    sizes |= {"stage3_param_persistence_threshold": 10, "stage3_max_reuse_distance": 0, "overlap_comm": True}
 
     def changed(engine):
         settings = config(engine)

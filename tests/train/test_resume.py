@@ -14,6 +14,7 @@ import sksa_train
 from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import open_source
+from sksa_train.train import run_folder
 from sksa_train.train.metrics import read_metrics
 from tests.train.faults import around_updates, assert_same_run, copy_run, logged_steps, saved_steps
 from tests.train.jobs import assert_tensors_close, curve, stored_tensors, write_random_corpus
@@ -148,6 +149,13 @@ def test_a_checkpoint_carries_its_tokenizer(train_small, tmp_path):
     checkpoint = shutil.move(tmp_path / "run/checkpoints/step_00000001", tmp_path / "moved")
     assert load_tokenizer(open_source(checkpoint).tokenizer).encode("hi") == list(b"hi")
     assert sksa_train.load_model(checkpoint).config.vocab_size == 257
+
+
+def test_a_folder_that_not_every_node_sees_is_refused(train_small, tmp_path, monkeypatch):
+    claim = run_folder.claim
+    monkeypatch.setattr(run_folder, "claim", lambda folder: claim(tmp_path / "on another node"))
+    with pytest.raises(UserError, match="use a shared file system"):
+        train_small(tmp_path / "run")
 
 
 @pytest.mark.parametrize(
