@@ -1,9 +1,9 @@
 """The attention block of each layer kind. They share projections and summary rows, and differ in
 what a text row reads."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,16 +15,15 @@ from sksa_train.model.parts import Linear, Parts
 from sksa_train.model.passes import Losses, Notes, Pass
 from sksa_train.model.rope import Angles, angles_for, rotate
 from sksa_train.model.summaries import Heads, chunk_attention, pool_groups
-from sksa_train.model.view import Stream, View
+from sksa_train.model.view import ALL_TEXT, Stream, View
 from sksa_train.model.visible import (
-    ALL_TEXT,
     candidates_for,
     dense_visibility,
     sparse_visibility,
     windowed_streams,
     windowed_visibility,
 )
-from sksa_train.ops.attention import Attended, attend, attend_causally, has_vendor_kernel
+from sksa_train.ops.attention import Attended, attend_causally, has_vendor_kernel
 from sksa_train.ops.select import select_routes
 from sksa_train.ops.visibility import Teacher, Visibility
 
@@ -93,11 +92,12 @@ class Attention(nn.Module):
         view, shared = run.view, self.parts.enter(x)
         q, k, v = (self._heads(projection(shared)) for projection in (self.q_proj, self.k_proj, self.v_proj))
         with_summaries = self.config.has_summaries and not run.as_dense_model
-        if with_summaries:
+        if with_summaries and not view.is_mid_chunk:
             (q, sq), (k, sk), (v, sv) = (y.split([view.n_text, len(x) - view.n_text]) for y in (q, k, v))
         angles = self._angles(view, 1)
         text = Heads(self.q_norm(q, angles), self.k_norm(k, angles), v)
-        if not with_summaries:
+        chunks = view.chunks(text.key, text.value) if with_summaries else ()
+        if not chunks:
             return Rows(x, text, None)
 
         sq, sk = self.q_norm(sq), self.k_norm(sk)
@@ -108,7 +108,7 @@ class Attention(nn.Module):
             sq, sk, sv = sq.lerp(self.q_norm(oq), mix), sk.lerp(self.k_norm(ok), mix), sv.lerp(ov, mix)
         angles = self._angles(view, view.chunk_size)
         own = Heads(rotate(sq, angles), rotate(sk, angles), sv)
-        output = chunk_attention(own.query, view.chunks(text.key), view.chunks(text.value), view.chunk_size, own[1:])
+        output = chunk_attention(own.query, chunks[0], chunks[1], view.chunk_size, own[1:])
         return Rows(x, text, SummaryRows(own, sk, output))
 
     def _attend(self, rows: Rows, run: Pass, notes: Notes, losses: Losses) -> Tensor:
@@ -120,8 +120,7 @@ class Attention(nn.Module):
         return self._attend_over_text(text, dense_visibility(run.view), run, notes).out
 
     def _attend_over_text(self, text: Heads, visibility: Visibility, run: Pass, notes: Notes) -> Attended:
-        exchange = run.view.reach(ALL_TEXT).exchange
-        attended = attend(*text, visibility, self.scale, run.backend, exchange, notes.attended)
+        attended = run.view.attend_over_text(text, visibility, self.scale, run.backend, notes.attended)
         if run.recompute and attended.out.requires_grad:
             # One more tensor per layer spares recompute the layer's costliest step and its traffic.
             notes.attended = Attended(attended.out.detach(), attended.lse)
@@ -154,21 +153,18 @@ class WindowedAttention(Attention):
 
     def _attend_in_groups(self, rows: Rows, run: Pass, group_size: int) -> Tensor:
         view, window = run.view, self.layer.window_chunks
-        assert rows.summaries is not None and window is not None
-        streams = windowed_streams(view.chunk_size, window, group_size)
-        entries = [view.reach(streams[0]).fetch(*rows.text[1:])]
-        if group_size == 1:
-            entries.append(view.reach(streams[1]).fetch(*rows.summaries.heads[1:]))
-        else:
-            entries += self._summaries_and_meta_entries(rows.x[view.n_text :], rows.summaries, view, *streams[1:])
-        key, value = (torch.cat(parts) for parts in zip(*entries, strict=True))
+        assert window is not None
+        entries: list[Sequence[Tensor]] = [rows.text[1:]]
+        if rows.summaries:
+            entries.append(rows.summaries.heads[1:])
+            if group_size > 1:
+                entries.append(self._meta_entries(rows.x[view.n_text :], rows.summaries, view))
+        key, value = view.fetch(windowed_streams(view.chunk_size, window, group_size), *entries)
         visibility = windowed_visibility(view, window, group_size, self.config.summary.mass_correction)
-        return attend(rows.text.query, key, value, visibility, self.scale, run.backend).out
+        return view.attend(rows.text.query, key, value, visibility, self.scale, run.backend)
 
-    def _summaries_and_meta_entries(
-        self, x: Tensor, summaries: SummaryRows, view: View, recent: Stream, pooled: Stream
-    ) -> list[tuple[Tensor, ...]]:
-        """A group is pooled by whoever holds its last chunk: the others are within that rank's reach."""
+    def _meta_entries(self, x: Tensor, summaries: SummaryRows, view: View) -> tuple[Tensor, Tensor]:
+        """A group is pooled by whoever holds its last chunk."""
         scores, bias = [], None
         if self.pooling == "scalar":
             scores, bias = (
@@ -177,19 +173,11 @@ class WindowedAttention(Attention):
             )
         elif self.pooling == "dimension_wise":
             scores, bias = [self.meta_pool_scorer(self.parts.enter(x))], self.meta_pool_position_bias
-        reach = view.reach(recent)
-        key, *to_pool = reach.fetch(*summaries.heads[1:], summaries.unrotated_key, *scores)
-
-        def member_rows() -> Tensor:
-            run, group = view.runs.items(pooled.unit)
-            first = reach.origins[run] + group * recent.group_size
-            return view.tensor(first[:, None] + np.arange(recent.group_size), torch.int64)
-
-        members = view.cached(("members", recent), member_rows)
-        values, keys, *logits = (y.index_select(0, members.flatten()).unflatten(0, members.shape) for y in to_pool)
-        meta_key, meta_value = pool_groups(keys, values, None if bias is None else logits[0].float() + bias)
-        meta_key = rotate(meta_key, self._angles(view, pooled.unit))
-        return [(key, to_pool[0]), view.reach(pooled).fetch(meta_key, meta_value)]
+        size = self.layer.group_size
+        open_group = Stream(view.chunk_size, 0, size)
+        keys, values, *logits = view.groups(open_group, size, summaries.unrotated_key, summaries.heads.value, *scores)
+        key, value = pool_groups(keys, values, None if bias is None else logits[0].float() + bias)
+        return rotate(key, self._angles(view, view.chunk_size * size)), value
 
 
 class IndexedAttention(Attention):
@@ -209,7 +197,7 @@ class IndexedAttention(Attention):
         assert own is not None
         with torch.set_grad_enabled(run.kl and torch.is_grad_enabled()):
             indexer = (self.sksa_indexer if self.layer.kind == "sksa" else self.indexer)(_detached(rows, view), view)
-            indexer = indexer._replace(key=view.reach(Stream(own.block_size)).fetch(indexer.key)[0])
+            indexer = indexer._replace(key=view.fetch((Stream(own.block_size),), [indexer.key])[0])
 
         if run.sparse and notes.routes is None:
             notes.routes = select_routes(indexer, candidates_for(view, own), own.top_k, own.sink_blocks, run.backend)

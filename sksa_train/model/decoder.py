@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sksa_train.model.attention import build_attention
+from sksa_train.model.cache import Cache
 from sksa_train.model.config import Layer, ModelConfig
 from sksa_train.model.mlp import MLP
 from sksa_train.model.norms import ResidualNorm, RMSNorm
@@ -18,6 +20,9 @@ from sksa_train.model.passes import Losses, Notes, Pass
 from sksa_train.model.view import View
 from sksa_train.ops.lm_loss import VocabularyShard, vocabulary_losses
 from sksa_train.ops.matmul import linear
+
+# With a cache, a prompt runs in pieces of about this many rows, which bounds activations and windows.
+_CPU_PIECE_ROWS, _DEVICE_PIECE_ROWS, _LEAST_PIECE = 2048, 16384, 256
 
 
 class DecoderLayer(nn.Module):
@@ -44,6 +49,9 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(DecoderLayer(config, layer, parts) for layer in config.layer_specs)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
+    def summary_row(self) -> Tensor:
+        return self.summary_embedding
+
     def new_notes(self) -> list[Notes]:
         return [Notes() for _ in self.layers]
 
@@ -52,9 +60,10 @@ class Decoder(nn.Module):
         hidden = self.embed_tokens(tokens)
         if self.config.has_summaries and not run.as_dense_model:
             n_summaries = len(run.view.last_positions(run.view.chunk_size))
-            hidden = torch.cat([hidden, self.summary_embedding.expand(n_summaries, -1)])
+            hidden = torch.cat([hidden, self.summary_row().expand(n_summaries, -1)])
         losses = []
-        for layer, layer_notes in zip(self.layers, notes, strict=True):
+        for index, (layer, layer_notes) in enumerate(zip(self.layers, notes, strict=True)):
+            run.view.layer_index = index
             if run.recompute and torch.is_grad_enabled():
                 result = checkpoint(layer, hidden, run, layer_notes, use_reentrant=False, preserve_rng_state=False)
             else:
@@ -62,6 +71,71 @@ class Decoder(nn.Module):
             hidden = result[0]
             losses.append(result[1])
         return self.norm(hidden[: len(tokens)]), losses
+
+    def read(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        keep: int = 0,
+        return_routes: bool = False,
+        sparse: bool | None = None,
+        backend: str = "auto",
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Hidden states and routes of a padded batch: of its last `keep` columns, or of all."""
+        if input_ids.dim() != 2 or not input_ids.numel():
+            raise ValueError(f"input_ids has shape {list(input_ids.shape)}; it must be [batch, tokens], not empty")
+        (batch, length), chunk, device = input_ids.shape, self.config.chunk_size, input_ids.device
+        real = _real_tokens(attention_mask, batch, length)
+        piece, first_kept = length, max(0, length - keep) if keep else 0
+        if cache is not None:
+            cache.reserve(real.sum(1), chunk)
+            cache.columns += length
+            if not torch.is_grad_enabled():
+                piece = max(_LEAST_PIECE, (_CPU_PIECE_ROWS if input_ids.is_cpu else _DEVICE_PIECE_ROWS) // batch)
+        results = []
+        for start in range(0, length, piece):
+            here, notes = real[:, start : start + piece], self.new_notes()
+            view = View(here.sum(1), chunk, device) if cache is None else cache.advance(here.sum(1), chunk, device)
+            rows = _BatchRows(view, here)
+            run = Pass(view, backend, self.config.sparse if sparse is None else sparse)
+            hidden, _ = self(rows.pack(input_ids[:, start : start + piece]), run, notes)
+            routes = {index: x.routes for index, x in enumerate(notes) if return_routes and x.routes is not None}
+            if start + piece > first_kept:
+                parts = [rows.unpack(hidden, 0), *(rows.unpack(x, -1) for x in routes.values())]
+                results.append([x[:, max(0, first_kept - start) :] for x in parts])
+        if cache is not None and length > 1:
+            cache.trim()
+        hidden, *joined = results[0] if len(results) == 1 else [torch.cat(x, 1) for x in zip(*results, strict=True)]
+        return hidden, dict(zip(routes, joined, strict=True))
+
+
+def _real_tokens(mask: Tensor | None, batch: int, length: int) -> np.ndarray:
+    if mask is None:
+        return np.ones((batch, length), dtype=bool)
+    if mask.dim() != 2 or len(mask) != batch or mask.shape[1] < length:
+        raise ValueError(f"attention_mask has shape {list(mask.shape)}; it must be [{batch}, {length} or more]")
+    return mask[:, -length:].bool().cpu().numpy()
+
+
+class _BatchRows:
+    """Between the columns of a padded batch and a view's text rows."""
+
+    def __init__(self, view: View, real: np.ndarray) -> None:
+        self.shape, self.n_rows = real.shape, view.n_text
+        self.are_same = view.n_text == real.size and real.all()
+        if not self.are_same:
+            self.columns, self.rows = (view.tensor(np.flatnonzero(x), torch.int64) for x in (real, view.is_real))
+
+    def pack(self, ids: Tensor) -> Tensor:
+        ids = ids.flatten()
+        return ids if self.are_same else ids.new_zeros(self.n_rows).index_copy_(0, self.rows, ids[self.columns])
+
+    def unpack(self, x: Tensor, padding: int) -> Tensor:
+        if not self.are_same:
+            filled = x.new_full((self.shape[0] * self.shape[1], x.shape[1]), padding)
+            x = filled.index_copy_(0, self.columns, x[self.rows])
+        return x.unflatten(0, self.shape)
 
 
 class Head(nn.Module):
@@ -108,20 +182,21 @@ class CausalLM(nn.Module):
         self.lm_head = Head(cast(nn.Parameter, table.weight), config.vocab_size, parts)
 
     def forward(
-        self, input_ids: Tensor, return_routes: bool = False, sparse: bool | None = None, backend: str = "auto"
+        self,
+        input_ids: Tensor,
+        return_routes: bool = False,
+        sparse: bool | None = None,
+        backend: str = "auto",
+        attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        logits_to_keep: int = 0,
     ) -> Output:
-        """Each row of `input_ids` [B, T] is one document. `sparse=False` ignores the indexers."""
-        if input_ids.dim() != 2 or not input_ids.numel():
-            raise ValueError(f"input_ids has shape {list(input_ids.shape)}; it must be [batch, tokens], not empty")
-        batch, length = input_ids.shape
-        view = View([length] * batch, self.config.chunk_size, input_ids.device)
-        tokens = nn.functional.pad(input_ids, (0, view.n_text // batch - length)).flatten()
-        notes = self.model.new_notes()
-        hidden, _ = self.model(tokens, Pass(view, backend, self.config.sparse if sparse is None else sparse), notes)
+        """Each row of `input_ids` [B, T] is one document, or continues the one in `cache`.
 
-        def unpadded(rows: Tensor) -> Tensor:
-            return rows.unflatten(0, (batch, -1))[:, :length]
-
-        logits = self.lm_head(unpadded(hidden).flatten(0, 1)).unflatten(0, (batch, length))
-        routes = {index: unpadded(note.routes) for index, note in enumerate(notes) if note.routes is not None}
+        Tokens where `attention_mask` is 0 are left out. `sparse=False` ignores the indexers.
+        """
+        hidden, routes = self.model.read(
+            input_ids, attention_mask, cache, logits_to_keep, return_routes, sparse, backend
+        )
+        logits = self.lm_head(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
         return Output(logits, routes if return_routes else None)

@@ -52,9 +52,12 @@ class SummaryIndexer(nn.Module):
     def forward(self, backbone: Backbone, view: View) -> Indexer:
         own = self.config.sksa
         query = self.query_up_proj(self.query_down_proj(backbone.text)).unflatten(1, (own.heads, own.head_dim))
-        key = self.key_proj(self._block_vectors(backbone, view).flatten(1))[:, None]
-        weight = _merge_weights(self.head_weight_proj(backbone.text), own)
-        return Indexer(self._rotate(query, view, 1), self._rotate(key, view, own.block_size)[:, 0], weight)
+        vectors = self._block_vectors(backbone, view)
+        if vectors is None:
+            key = query[:0, 0]
+        else:
+            key = self._rotate(self.key_proj(vectors.flatten(1))[:, None], view, own.block_size)[:, 0]
+        return Indexer(self._rotate(query, view, 1), key, _merge_weights(self.head_weight_proj(backbone.text), own))
 
     def _rotate(self, x: Tensor, view: View, unit: int) -> Tensor:
         if not (width := self.config.sksa.rope_dim):
@@ -62,13 +65,14 @@ class SummaryIndexer(nn.Module):
         kept, turned = x.split([x.shape[-1] - width, width], -1)
         return torch.cat([kept, rotate(turned, angles_for(view, self.config.rope, width, unit, scaled=False))], -1)
 
-    def _block_vectors(self, backbone: Backbone, view: View) -> Tensor:
+    def _block_vectors(self, backbone: Backbone, view: View) -> Tensor | None:
+        """None in a decoding step that ends no chunk."""
         own, config = self.config.sksa, self.config
-        assert backbone.summary_output is not None and backbone.summary_values is not None
-        if own.key_source == "input_summary":
-            return backbone.summaries
         if own.qk_source == "backbone":
-            return self.parts.gather(backbone.summary_output, 1)
+            if backbone.summary_output is None:
+                return None
+            from_input = own.key_source == "input_summary"
+            return backbone.summaries if from_input else self.parts.gather(backbone.summary_output, 1)
 
         def heads(x: Tensor) -> Tensor:
             return x.unflatten(1, (x.shape[1] // config.head_dim, config.head_dim))
@@ -79,10 +83,12 @@ class SummaryIndexer(nn.Module):
                 return key, self.parts.gather(backbone_values, 1)
             return key, heads(self.chunk_v_proj(x))
 
-        chunk = config.chunk_size
+        chunks = view.chunks(*key_and_value(backbone.text, backbone.text_values, 1))
+        if backbone.summary_values is None:
+            return None
+        chunk, (keys, values) = config.chunk_size, chunks
         angles = angles_for(view, config.rope, config.head_dim, chunk)
         query = self.chunk_q_norm(heads(self.chunk_q_proj(backbone.summaries)), angles)
-        keys, values = map(view.chunks, key_and_value(backbone.text, backbone.text_values, 1))
         with_summary = own.include_summary and own.block_size == chunk
         itself = key_and_value(backbone.summaries, backbone.summary_values, chunk) if with_summary else None
         return chunk_attention(query, keys, values, own.block_size, itself)

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention import Exchange
+from sksa_train.ops.attention import Attended, Exchange, attend
+from sksa_train.ops.visibility import Visibility
 
 _Value = TypeVar("_Value")
 
@@ -49,6 +50,9 @@ class Stream(NamedTuple):
         return group * self.group_size * chunk_size // self.unit
 
 
+ALL_TEXT = Stream(1)
+
+
 class Reach:
     """The `size` items of a stream that this view's rows read.
 
@@ -78,6 +82,9 @@ class View:
 
     All bookkeeping is done on the host, so no step waits for the device to learn a size.
     """
+
+    is_mid_chunk = False  # set where a decode cache continues and no chunk ends, so summary work can be skipped
+    layer_index = 0  # the layer that is running, for views that keep something per layer
 
     def __init__(
         self, lengths: Sequence[int] | np.ndarray, chunk_size: int, device: torch.device, runs: Runs | None = None
@@ -114,13 +121,32 @@ class View:
         """This view's text rows of an array over the unpadded tokens of all documents."""
         return self.tensor(np.where(self.is_real, per_token[self.token_index], padding), torch.int64)
 
+    def produced(self, unit: int) -> tuple[np.ndarray, np.ndarray]:
+        """Run and index of the items that these rows make. All but tokens are made when a chunk ends."""
+        document, start, stop = self.runs
+        whole = 1 if unit == 1 else self.chunk_size
+        return Runs(document, start - start % whole, stop - stop % whole).items(unit)
+
     def last_positions(self, unit: int) -> np.ndarray:
         """The position of the last token of each item that is produced here."""
-        return (self.runs.items(unit)[1] + 1) * unit - 1
+        return (self.produced(unit)[1] + 1) * unit - 1
 
-    def chunks(self, text: Tensor) -> Tensor:
+    def chunks(self, *text: Tensor) -> Sequence[Tensor]:
         """[text rows, ...] -> [summary rows, C, ...]"""
-        return text.unflatten(0, (self.n_text // self.chunk_size, self.chunk_size))
+        return [x.unflatten(0, (self.n_text // self.chunk_size, self.chunk_size)) for x in text]
+
+    def groups(self, stream: Stream, size: int, *produced: Tensor) -> Sequence[Tensor]:
+        """[items, ...] -> [groups, size, ...], for the groups whose last member is produced here."""
+
+        def make() -> Tensor:
+            run, group = self.runs.items(stream.unit * size)
+            first = self.origins((stream,))[0, run] + group * size
+            return self.tensor(first[:, None] + np.arange(size), torch.int64)
+
+        members = self.cached(("members", stream, size), make)
+        return [
+            x.index_select(0, members.flatten()).unflatten(0, members.shape) for x in self.fetch((stream,), produced)
+        ]
 
     def reach(self, stream: Stream) -> Reach:
         return self.cached(stream, lambda: self._reach(stream))
@@ -129,6 +155,29 @@ class View:
         counts = self.runs.stop // stream.unit
         return Reach(starts_of(counts), int(counts.sum()))
 
+    def fetch(self, streams: tuple[Stream, ...], *entries: Sequence[Tensor]) -> Sequence[Tensor]:
+        """From each stream's items that these rows produce to those that they read, joined in one array."""
+        fetched = [self.reach(stream).fetch(*items) for stream, items in zip(streams, entries, strict=True)]
+        return fetched[0] if len(fetched) == 1 else [torch.cat(parts) for parts in zip(*fetched, strict=True)]
+
+    def origins(self, streams: tuple[Stream, ...]) -> np.ndarray:
+        """[streams, runs]: where item 0 of a run's document is in that array."""
+        reaches = [self.reach(stream) for stream in streams]
+        return np.array([x.origins for x in reaches]) + starts_of(np.array([x.size for x in reaches]))[:, None]
+
     def origin(self, stream: Stream) -> np.ndarray:
-        """Per text row, where its document's item 0 is in the fetched stream."""
-        return self.reach(stream).origins[self.run]
+        """Per text row, for a stream that is fetched alone."""
+        return self.origins((stream,))[0, self.run]
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, backend: str
+    ) -> Tensor:
+        """Over keys that have been fetched."""
+        return attend(query, key, value, visibility, scale, backend).out
+
+    def attend_over_text(
+        self, text: Sequence[Tensor], visibility: Visibility, scale: float, backend: str, known: Attended | None
+    ) -> Attended:
+        """Over all text, given these rows' queries, keys and values."""
+        query, key, value = text
+        return attend(query, key, value, visibility, scale, backend, self.reach(ALL_TEXT).exchange, known)

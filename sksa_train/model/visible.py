@@ -15,10 +15,8 @@ import torch
 from torch import Tensor
 
 from sksa_train.model.config import IndexerConfig, Layer, ModelConfig
-from sksa_train.model.view import Stream, View
+from sksa_train.model.view import ALL_TEXT, Stream, View
 from sksa_train.ops.visibility import Candidates, Selection, Visibility
-
-ALL_TEXT = Stream(1)
 
 
 def _spans(view: View, *bounds: tuple[np.ndarray, np.ndarray]) -> Tensor:
@@ -33,14 +31,14 @@ def dense_visibility(view: View) -> Visibility:
     return view.cached("dense", make)
 
 
-def windowed_streams(chunk_size: int, window: int, group_size: int) -> list[Stream]:
+def windowed_streams(chunk_size: int, window: int, group_size: int) -> tuple[Stream, ...]:
     """Text, summaries and, where groups are pooled, meta entries: the parts of the key array."""
     if group_size == 1:
-        return [Stream(1, window), Stream(chunk_size)]
-    return [Stream(1, window), Stream(chunk_size, window, group_size), Stream(chunk_size * group_size)]
+        return Stream(1, window), Stream(chunk_size)
+    return Stream(1, window), Stream(chunk_size, window, group_size), Stream(chunk_size * group_size)
 
 
-def _windowed_bounds(
+def windowed_bounds(
     position: np.ndarray, chunk_size: int, window: int, group_size: int
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     w, zero = np.maximum(0, position // chunk_size - window), np.zeros_like(position)
@@ -51,11 +49,9 @@ def _windowed_bounds(
 def windowed_visibility(view: View, window: int, group_size: int, mass_correction: bool) -> Visibility:
     def make() -> Visibility:
         shape = (view.chunk_size, window, group_size)
-        bounds, offset = [], 0
-        for stream, (lo, hi) in zip(windowed_streams(*shape), _windowed_bounds(view.position, *shape), strict=True):
-            origin = view.origin(stream) + offset
-            bounds.append((origin + lo, origin + hi))
-            offset += view.reach(stream).size
+        origins = view.origins(windowed_streams(*shape))[:, view.run]
+        within = windowed_bounds(view.position, *shape)
+        bounds = [(origin + lo, origin + hi) for origin, (lo, hi) in zip(origins, within, strict=True)]
         corrected = group_size > 1 and mass_correction
         bias = view.tensor(np.array([0, 0, math.log(group_size)]), torch.float32) if corrected else None
         return Visibility(_spans(view, *bounds), bias)
@@ -89,7 +85,7 @@ def sparse_visibility(view: View, indexer: IndexerConfig, routes: Tensor) -> Vis
 def keys_seen(position: np.ndarray, config: ModelConfig, layer: Layer, sparse: bool) -> np.ndarray:
     """How many keys the text query at each position reads."""
     if layer.window_chunks is not None:
-        bounds = _windowed_bounds(position, config.chunk_size, layer.window_chunks, layer.group_size)
+        bounds = windowed_bounds(position, config.chunk_size, layer.window_chunks, layer.group_size)
         return np.sum([hi - lo for lo, hi in bounds], 0)
     if layer.indexer and sparse:
         dropped = np.maximum(0, candidate_counts(position, layer.indexer) - layer.indexer.top_k)

@@ -1,0 +1,143 @@
+"""The decode cache, and the view of new tokens that continues it."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sksa_train.model.store import Store
+from sksa_train.model.view import ALL_TEXT, Runs, Stream, View
+from sksa_train.ops.attention import Attended
+from sksa_train.ops.step import StepAttention
+from sksa_train.ops.visibility import Visibility
+
+_WINDOW_ROOM = 64  # tokens between two slides of a window
+_LEAST_GROWTH, _PLANNED_GROWTH = 256, 4096  # tokens
+
+
+class Cache:
+    """What later tokens need of earlier ones, for a batch of sequences of any lengths.
+
+    `expected_length` lets it allocate once where it would otherwise grow now and then.
+    """
+
+    def __init__(self, expected_length: int = 0) -> None:
+        self.expected_length = expected_length
+        self.lengths = np.zeros(0, dtype=np.int64)
+        self.columns = 0  # of `input_ids` so far, padding included
+        self.reserved = 0  # tokens per sequence
+        self.stores: dict[tuple[Stream, ...], Store] = {}
+        self._shared = np.zeros((0, 0), dtype=np.int64)  # leading tokens that two beams have from one ancestor
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for store in self.stores.values() for arrays in store.arrays.values() for x in arrays)
+
+    def reserve(self, counts: np.ndarray, chunk_size: int) -> None:
+        """Prepare for this many more tokens in each sequence."""
+        if not len(self.lengths):
+            self.lengths, self._shared = np.zeros_like(counts), np.zeros((len(counts),) * 2, dtype=np.int64)
+        if len(counts) != len(self.lengths):
+            raise ValueError(f"the cache holds {len(self.lengths)} sequences, and the input has {len(counts)}")
+        needed = max(1, int((self.lengths + counts).max()))
+        if needed > self.reserved:
+            if needed <= self.expected_length:
+                wanted = min(self.expected_length, needed + max(_PLANNED_GROWTH, needed))
+            else:
+                wanted = needed + max(_LEAST_GROWTH, needed // 32)
+            # Whole chunks, so that block b of the index keys is block b of the text keys in every sequence.
+            self.reserved = -(-wanted // chunk_size) * chunk_size
+
+    def advance(self, counts: np.ndarray, chunk_size: int, device: torch.device) -> View:
+        """The view of the next tokens. It must go through every layer, once."""
+        start, self.lengths = self.lengths, self.lengths + counts
+        return self._view(Runs(np.arange(len(counts)), start, self.lengths), chunk_size, device)
+
+    def _view(self, runs: Runs, chunk_size: int, device: torch.device) -> View:
+        return CachedView(self, runs, chunk_size, device)
+
+    def store(self, streams: tuple[Stream, ...], start: np.ndarray, chunk_size: int) -> Store:
+        """Ready for the items between `start` and the present lengths."""
+        if streams not in self.stores:
+            self.stores[streams] = Store(streams, chunk_size, len(start))
+        room = max(_WINDOW_ROOM, int((self.lengths - start).max()))
+        self.stores[streams].fit(start, self.lengths, self.reserved, room)
+        return self.stores[streams]
+
+    def trim(self) -> None:
+        """Give back the room that a long piece of prompt needed."""
+        for store in self.stores.values():
+            store.fit(self.lengths, self.lengths, self.reserved, _WINDOW_ROOM)
+
+    def reorder(self, source: Sequence[int] | np.ndarray) -> None:
+        """Sequence i continues from sequence `source[i]`. Only what differs between the two is copied."""
+        source = np.asarray(source, dtype=np.int64)
+        np.fill_diagonal(self._shared, self.lengths)
+        shared = self._shared[np.arange(len(source)) % len(self.lengths), source]
+        self.lengths, self._shared = self.lengths[source], self._shared[np.ix_(source, source)]
+        for store in self.stores.values():
+            store.reorder(source, self.lengths, shared)
+
+
+class Owners:
+    """Names a layer's arrays by the order in which it fetches them, which is the same in every step."""
+
+    def __init__(self) -> None:
+        self._fetches: Counter[Hashable] = Counter()
+
+    def next(self, layer: int, streams: tuple[Stream, ...]) -> Hashable:
+        self._fetches[layer, streams] += 1
+        return layer, self._fetches[layer, streams]
+
+
+class CachedView(View):
+    """A few more tokens of each sequence. Fetching appends to the cache and returns its arrays."""
+
+    def __init__(self, cache: Cache, runs: Runs, chunk_size: int, device: torch.device) -> None:
+        super().__init__(runs.stop, chunk_size, device, runs)
+        self.decode_cache, self.owners = cache, Owners()
+        self.is_step = bool((runs.stop - runs.start == 1).all())
+        self.is_mid_chunk = bool((runs.stop // chunk_size == runs.start // chunk_size).all())
+
+    def _store(self, streams: tuple[Stream, ...]) -> Store:
+        return self.cached(streams, lambda: self.decode_cache.store(streams, self.runs.start, self.chunk_size))
+
+    def origins(self, streams: tuple[Stream, ...]) -> np.ndarray:
+        return self._store(streams).origins
+
+    def fetch(self, streams: tuple[Stream, ...], *entries: Sequence[Tensor]) -> Sequence[Tensor]:
+        store, owner = self._store(streams), self.owners.next(self.layer_index, streams)
+        for index, items in enumerate(entries):
+            store.write(owner, self._slots(streams, index), items)
+        return store.arrays[owner]
+
+    def _slots(self, streams: tuple[Stream, ...], index: int) -> Tensor:
+        def make() -> Tensor:
+            run, item = self.produced(streams[index].unit)
+            return self.tensor(self.origins(streams)[index, run] + item, torch.int64)
+
+        return self.cached(("slots", streams, index), make)
+
+    def chunks(self, *text: Tensor) -> Sequence[Tensor]:
+        stream = Stream(1, 0)  # the open chunk
+        if self.is_mid_chunk:
+            self.fetch((stream,), text)
+            return ()
+        return self.groups(stream, self.chunk_size, *text)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, backend: str
+    ) -> Tensor:
+        if not self.is_step or backend == "triton":
+            return super().attend(query, key, value, visibility, scale, backend)
+        step = self.cached(("step", id(visibility.spans)), lambda: StepAttention(visibility, len(key), query.dtype))
+        return step(query, key, value, visibility, scale)
+
+    def attend_over_text(
+        self, text: Sequence[Tensor], visibility: Visibility, scale: float, backend: str, known: Attended | None
+    ) -> Attended:
+        key, value = self.fetch((ALL_TEXT,), text[1:])
+        out = self.attend(text[0], key, value, visibility, scale, backend)
+        return Attended(out, out.new_empty(0))  # only training reads the log-sum-exp
