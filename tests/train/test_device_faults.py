@@ -71,7 +71,7 @@ def test_a_step_has_no_cpu_tensor_and_no_host_sync(name):
 
 @pytest.mark.parametrize(
     ("name", "lengths", "tp", "cp", "empty"),
-    [("distill", [13], 1, 3, 1), ("warmup", [70, 3], 1, 2, 0), ("sparse", [5], 2, 2, 2)],
+    [("distill", [13], 1, 3, 1), ("warmup", [62, 3], 1, 2, 0), ("sparse", [5], 2, 2, 2)],
 )
 def test_ranks_agree_on_every_collective(name, lengths, tp, cp, empty):
     traces, held = zip(*(traced(STAGES[name], lengths, tp, cp, rank) for rank in range(tp * cp)), strict=True)

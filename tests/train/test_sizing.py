@@ -28,7 +28,7 @@ WIDE = f"{DEEP} seq_len=64 model.hidden_size=384 model.intermediate_size=1024 mo
 UNEVEN = {
     "empty rank": ("sparse", "parallel.cp=2 parallel.zero=3", [[5]]),
     "empty rank in warm-up": ("warmup", "parallel.cp=2", [[5]]),
-    "uneven shards": ("distill", "parallel.cp=2 parallel.zero=1", [[70, 1, 9]]),
+    "uneven shards": ("distill", "parallel.cp=2 parallel.zero=1", [[62, 3]]),
     "a rank without targets or candidates": ("sparse", "parallel.zero=2", [[104], [1]]),
 }
 SIZED = {
