@@ -12,16 +12,22 @@ from sksa_train.parallel.mesh import from_all_ranks
 _Result = TypeVar("_Result")
 
 
-def on_rank_zero(action: Callable[[], _Result]) -> _Result | None:
-    """The others wait, however long it takes, and raise too if it finds a mistake of the user's."""
-    result, mistake = None, None
+def on_every_rank(action: Callable[[], _Result]) -> _Result:
+    """If any rank finds a mistake of the user's, all raise it, so that rank 0 can print it."""
+    mistake = None
     try:
-        result = action() if dist.get_rank() == 0 else None
+        result = action()
     except UserError as error:
         mistake = str(error)
-    if mistake := from_all_ranks(mistake)[0]:
-        raise UserError(mistake)
+    for rank, found in enumerate(from_all_ranks(mistake)):
+        if found is not None:
+            raise UserError(f"on rank {rank}: {found}" if rank else found)
     return result
+
+
+def on_rank_zero(action: Callable[[], _Result]) -> _Result | None:
+    """The others wait, however long it takes."""
+    return on_every_rank(lambda: action() if dist.get_rank() == 0 else None)
 
 
 def say(text: str) -> None:

@@ -4,35 +4,28 @@ import errno
 import gc
 import math
 import shutil
-import tempfile
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from sksa_train.checkpoint.store import TOKENIZER, Checkpoint
+from sksa_train.checkpoint.store import Checkpoint
 from sksa_train.checkpoint.writer import CheckpointWriter
 from sksa_train.data.builtin import BUILTIN, prepare_builtin
-from sksa_train.data.tokenizer import BYTES, load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.hf.export import export_model
 from sksa_train.hf.sources import CheckpointSource
 from sksa_train.hf.write_config import export_obstacle
-from sksa_train.ops.backend import kernels_for
-from sksa_train.ops.fusion import set_fusion
-from sksa_train.parallel.mesh import Mesh, from_all_ranks, host_group, join_job
+from sksa_train.parallel.mesh import from_all_ranks, host_group
 from sksa_train.parallel.rank_zero import on_rank_zero, say
 from sksa_train.train import run_folder
 from sksa_train.train.batches import Batches, corpus_prefix
-from sksa_train.train.engine import Engine, compute_dtype
+from sksa_train.train.engine import Engine
 from sksa_train.train.gauges import Gauges
 from sksa_train.train.identity import identity, tuning
 from sksa_train.train.job import Job, StagePlan
 from sksa_train.train.metrics import Reporter
+from sksa_train.train.preflight import checked_mesh, checked_tokenizer, tokenizer_files
 from sksa_train.train.profiling import profiled
 from sksa_train.train.start import find_start, load_stage
 from sksa_train.train.stopping import StopRequests
@@ -56,8 +49,8 @@ class Trainer:
         self.job, self.recipe, self.cleanup, recipe = job, job.recipe, cleanup, job.recipe
         self.folder = Path(recipe.output_dir)
         deadline = time.monotonic() + 60 * (recipe.time_limit_minutes or math.inf)
-        self.mesh = _join(job)
-        self.tokenizer = on_rank_zero(lambda: _load_tokenizer(job))
+        self.mesh = checked_mesh(job)
+        self.tokenizer = on_rank_zero(lambda: checked_tokenizer(job))
         self.run_id = on_rank_zero(self._prepare_folder)
         if not all(from_all_ranks(run_folder.is_claimed(self.folder))):
             raise UserError(f"output_dir: not every node sees the same {self.folder}; use a shared file system")
@@ -70,7 +63,7 @@ class Trainer:
             host_group("checkpoints", recipe.parallel.timeout_minutes),
             recipe.checkpoint.keep,
             keep_steps={stage.last_step for stage in job.stages},
-            attachments=_tokenizer_files(self.tokenizer),
+            attachments=tokenizer_files(self.tokenizer),
         )
         cleanup.callback(self.writer.close)
         self.reporter: Reporter | None = None
@@ -176,40 +169,3 @@ class Trainer:
             shutil.rmtree(killed_export)
         if not (out := self.folder / run_folder.EXPORT).exists():
             export_model(self.source, out, tokenizer=self.tokenizer)
-
-
-def _join(job: Job) -> Mesh:
-    """Connect to the other ranks, and check that the job can run on them."""
-    recipe, parallel = job.recipe, job.recipe.parallel
-    device = join_job(parallel.timeout_minutes)
-    job.data_parallel_size(dist.get_world_size())
-    job.check_files()
-    try:
-        kernels_for(recipe.backend, torch.empty(0, dtype=compute_dtype(recipe, device), device=device))
-    except ValueError as error:
-        raise UserError(str(error)) from None
-    set_fusion(device.type == "cuda" if recipe.compile == "auto" else recipe.compile)
-    return Mesh.create(device, parallel.tp, parallel.cp, parallel.timeout_minutes)
-
-
-def _load_tokenizer(job: Job) -> Any:
-    if not job.tokenizer:
-        return None
-    try:
-        tokenizer = load_tokenizer(job.tokenizer)
-    except UserError as error:
-        raise UserError(f"tokenizer: {error}") from None
-    if len(tokenizer) > (size := job.final_config.vocab_size):
-        raise UserError(f"tokenizer has {len(tokenizer)} tokens but model.vocab_size is {size}; make them agree")
-    job.check_files(tokenizer)
-    return tokenizer
-
-
-def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
-    """A checkpoint carries them, since a folder can move and a hub model can change."""
-    if tokenizer is None or tokenizer.name_or_path == BYTES:
-        return {}
-    with tempfile.TemporaryDirectory() as scratch:
-        tokenizer.save_pretrained(Path(scratch) / TOKENIZER)
-        paths = [path for path in Path(scratch).rglob("*") if path.is_file()]
-        return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}

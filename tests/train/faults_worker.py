@@ -34,7 +34,7 @@ def train_to_failure(name, *overrides):
     try:
         train(name, *overrides)
     except UserError as error:
-        (ROOT / name / f"error{RANK}").write_text(str(error))
+        (ROOT / f"{name}.error{RANK}").write_text(str(error))
 
 
 def die_once():
@@ -78,6 +78,8 @@ with after_step(3, lambda: limit_file_size(1000)):
     train("full_disk", "stop_after=2")
     train_to_failure("full_disk", "checkpoint.keep=1")
 limit_file_size(UNLIMITED[0])
+
+train_to_failure("unmounted", *[f"data.train={ROOT / 'absent'}"] * RANK)
 
 with after_step(1, lambda: RANK == 1 and signal.raise_signal(signal.SIGTERM)):
     train("one_signal")

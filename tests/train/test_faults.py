@@ -111,10 +111,18 @@ def test_ranks_join_afresh_whatever_an_earlier_attempt_left_in_the_store():
         assert {part.get("address").decode() for part in parts} == {attempt}
 
 
+def shared_error(run):
+    (message,) = {run.with_suffix(f".error{rank}").read_text() for rank in (0, 1)}
+    return message
+
+
+def test_data_that_one_rank_lacks_is_reported_by_all(launch):
+    assert shared_error(launch.root / "unmounted").startswith("on rank 1: data.train: ")
+
+
 def test_one_ranks_full_disk_stops_all_with_the_last_checkpoint(launch):
     folder = launch.root / "full_disk"
-    assert (folder / "error0").read_text() == (folder / "error1").read_text()
-    assert "File too large" in (folder / "error0").read_text()
+    assert "File too large" in shared_error(folder)
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step_00000002"]
 
 
