@@ -11,6 +11,7 @@ from sksa_train.hf.config_keys import (
     SKSA_KEYS,
     VERSION_KEY,
 )
+from sksa_train.hf.shipping import AUTO_MAP
 from sksa_train.model.config import ModelConfig, RopeConfig
 
 _ROPE_OPTIONS = {
@@ -46,7 +47,7 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
         stock = "Qwen3" if file.pop("qk_norm") else "Llama"
         return file | {"model_type": stock.lower(), "architectures": [f"{stock}ForCausalLM"]}
     # A type of our own: stock Qwen3 code would load these weights and compute something else.
-    file |= {"model_type": MODEL_TYPE, "architectures": ["SksaForCausalLM"]}
+    file |= {"model_type": MODEL_TYPE, "architectures": ["SksaForCausalLM"], "auto_map": AUTO_MAP}
     file |= {"use_summary_attention": config.has_summaries, "sksa_enabled": "sksa" in config.kinds}
     if config.has_summaries:
         file |= _summary_keys(config)
@@ -66,6 +67,30 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
     return file
 
 
+def write_ksa_config(config: ModelConfig) -> dict[str, Any]:
+    """Exactly the keys of KSA's runtime, for a model that it can run."""
+    file = {
+        key: value for key, value in write_config(config).items() if key not in ("qk_norm", "mlp_bias", VERSION_KEY)
+    }
+    if "sksa" in config.kinds:
+        file |= {"sksa_indexer_teacher_query_block_size": 32, "sksa_indexer_distill_attention": False}
+        if config.sksa.qk_source == "backbone":
+            file[SKSA_KEYS["include_summary"]] = True  # it demands this even where there is no chunk attention
+    return file | {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        "auto_map": {
+            "AutoModel": "modeling_qwen3.Qwen3Model",
+            "AutoModelForCausalLM": "modeling_qwen3.Qwen3ForCausalLM",
+        },
+        "transformers_version": "5.0.0",
+        "rope_scaling": None,
+        "sliding_window": None,
+        "use_sliding_window": False,
+        "max_window_layers": config.num_hidden_layers,
+    }
+
+
 def _layers_of(config: ModelConfig, kind: str) -> list[int]:
     return [index for index, layer in enumerate(config.layer_specs) if layer.kind == kind]
 
@@ -73,7 +98,7 @@ def _layers_of(config: ModelConfig, kind: str) -> list[int]:
 def _rope_keys(rope: RopeConfig) -> dict[str, Any]:
     """In transformers 4's form, which 5 reads too."""
     if rope.type == "default":
-        return {"rope_theta": rope.theta, "rope_scaling": None}
+        return {"rope_theta": rope.theta}
     options = {key: value for key in _ROPE_OPTIONS[rope.type] if (value := getattr(rope, key)) is not None}
     return {"rope_theta": rope.theta, "rope_scaling": {"rope_type": rope.type} | options}
 

@@ -1,0 +1,82 @@
+"""`sksa-train generate`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sksa_train.cli.arguments import SourceName
+from sksa_train.errors import UserError
+
+
+def generate(
+    source: SourceName,
+    prompt: Annotated[str | None, typer.Option(help="The text to continue.")] = None,
+    prompt_file: Annotated[Path | None, typer.Option(help="A UTF-8 file that holds it.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
+    top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample among tokens of this total mass.")] = 1.0,
+    seed: int = 0,
+    tokenizer: Annotated[str | None, typer.Option(help="A hub name or folder, in place of the source's.")] = None,
+) -> None:
+    """Stream a prompt's continuation. Under torchrun, the ranks share the prompt and the cache."""
+    text = _prompt_text(prompt, prompt_file)
+
+    import torch
+    import torch.distributed as dist
+    from transformers import TextStreamer
+
+    from sksa_train.data.tokenizer import load_tokenizer
+    from sksa_train.evaluate.generation import Sampling, continue_prompt
+    from sksa_train.hf.load import build_model
+    from sksa_train.hf.sources import open_source
+
+    opened = open_source(source)
+    if not (name := tokenizer or opened.tokenizer):
+        raise UserError(f"{source} has no tokenizer; name one with --tokenizer")
+    codec, config = load_tokenizer(name), opened.config
+    # As training reads a document: no token is added, and text that spells a special one stays text.
+    ids = codec(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+    room = config.max_position_embeddings - len(ids)
+    if not ids:
+        raise UserError("the prompt is empty")
+    if room < 1:
+        raise UserError(
+            f"the prompt has {len(ids)} tokens, and the model takes {config.max_position_embeddings} "
+            "with those that it generates; shorten the prompt"
+        )
+    if max(ids) >= config.vocab_size:
+        raise UserError(f"{name} gives token {max(ids)}, but the model has {config.vocab_size}; use its own tokenizer")
+
+    device, group = torch.device("cuda" if torch.cuda.is_available() else "cpu"), None
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        from sksa_train.parallel.mesh import join_job
+
+        device, group = join_job(), dist.group.WORLD
+    model = build_model(opened, torch.float32 if device.type == "cpu" else opened.dtype, device)
+    streamer = TextStreamer(codec) if group is None or group.rank() == 0 else None
+    sampling = Sampling(temperature, top_p, seed)
+    for token in continue_prompt(model, torch.tensor(ids, device=device), min(room, max_new_tokens), sampling, group):
+        if token == codec.eos_token_id:
+            break
+        if streamer:
+            streamer.put(torch.tensor([token]))
+    else:
+        if streamer and room < max_new_tokens:
+            typer.echo(f"\n[stopped at the model's length of {config.max_position_embeddings} tokens]", err=True)
+    if streamer:
+        streamer.end()
+    if group is not None:
+        dist.destroy_process_group()
+
+
+def _prompt_text(prompt: str | None, file: Path | None) -> str:
+    if file is None and prompt is not None:
+        return prompt
+    if file is None or prompt is not None:
+        raise UserError("give either --prompt or --prompt-file")
+    try:
+        return file.expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"cannot read {file} as UTF-8 text ({error})") from None

@@ -1,0 +1,45 @@
+"""An export's README."""
+
+from collections import Counter
+
+from sksa_train.hf.runtimes import describe_runtimes
+from sksa_train.hf.write_config import is_stock
+from sksa_train.model.config import ModelConfig
+
+_KINDS = {"dense": "dense", "full": "Full", "ksa": "KSA", "cksa": "C-KSA", "sksa": "S-KSA", "dsa": "DSA"}
+_FOR_KSA = """This folder is in the format of the KSA v2 runtime. Copy that runtime's Python files into it, and always
+load it with `trust_remote_code=True`: stock Qwen3 code would load the weights and compute something else."""
+_SAMPLE = """
+`verification/sample.safetensors` holds `input_ids`, and the fp32 `logits` and `routes.<layer>` that these weights give
+at its `positions`. A port to another engine can be checked against it.
+"""
+
+
+def model_card(config: ModelConfig, n_parameters: int, dtype: str, for_ksa: bool, verified: bool) -> str:
+    counts = Counter(_KINDS[layer.kind] for layer in config.layer_specs)
+    trust = "" if is_stock(config) else ", trust_remote_code=True"
+    loading = f"""```python
+from transformers import AutoModelForCausalLM
+
+model = AutoModelForCausalLM.from_pretrained(folder{trust})
+```"""
+    if trust:
+        loading += "\n\nIt needs torch, transformers, safetensors and einops. On a GPU it uses Triton."
+    runtimes = "\n".join(f"- {line}" for line in describe_runtimes(config))
+    return f"""---
+library_name: transformers
+pipeline_tag: text-generation
+---
+
+# A causal language model exported by sksa-train
+
+- Parameters: {n_parameters:,}, in {dtype}
+- Layers: {", ".join(f"{count} {kind}" for kind, count in counts.items())}
+- Longest sequence: {config.max_position_embeddings:,} tokens
+
+{_FOR_KSA if for_ksa else loading}
+
+Runtimes that can load this model:
+
+{runtimes}
+{_SAMPLE if verified else ""}"""
