@@ -21,7 +21,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from sksa_train.ops.attention import attend
 from sksa_train.ops.kl import indexer_kl
-from sksa_train.ops.launch import Launch, Settings, recording, trying
+from sksa_train.ops.launch import Launch, Settings, default_settings, recording, trying
 from sksa_train.ops.select import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 
@@ -128,7 +128,7 @@ def main() -> None:
     trial = {name: Settings(*map(int, values.split(","))) for name, values in (x.split("=") for x in arguments.set)}
     for arch in arguments.arch:
         for name in arguments.shape:
-            with recording(arch) as launches, trying(trial):
+            with recording(arch) as launches, trying(default_settings(arch) | trial):
                 run_operators(SHAPES[name])
             launches = [x for x in launches if re.search(arguments.kernel, x.kernel.__name__)]
             for source, options in specialisations(launches, arch).values():

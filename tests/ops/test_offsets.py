@@ -18,6 +18,10 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16
 HEADS, DIM, TAIL = 4, 256, 32
 FAR = 2**31 // (HEADS * DIM)  # the first token that an int32 offset cannot reach
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_properties().total_memory < 38 * 2**30,
+    reason="a GPU has to hold these tensors whole",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,8 @@ def launches(monkeypatch):
     monkeypatch.setattr(plan, "_GPU_SCRATCH", 1024)
     monkeypatch.setattr(plan_triton, "_SCAN", 64)
     monkeypatch.setattr(launch, "_PROGRAMS", 2)
-    with poisoned_memory(), addresses_checked(monkeypatch) as recorded:
+    untuned = trying(launch.default_settings(launch.architecture(DEVICE)))
+    with untuned, poisoned_memory(), addresses_checked(monkeypatch) as recorded:
         yield recorded
 
 

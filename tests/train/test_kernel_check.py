@@ -7,7 +7,7 @@ from sksa_train.model.decoder import CausalLM
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import View
 from sksa_train.ops import attention_triton, kl_triton, select_triton
-from sksa_train.ops.launch import launch, recording
+from sksa_train.ops.launch import architecture, launch, recording
 from sksa_train.ops.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
 from sksa_train.train.kernel_check import check_kernels
 
@@ -42,7 +42,7 @@ def test_right_kernels_pass_and_all_that_the_model_launches_are_covered():
     with torch.device("meta"):
         decoder = CausalLM(CONFIG, dtype=DTYPE).model
     view = View([80, 48], 8, torch.device("meta"))
-    with recording() as used:
+    with recording(architecture(DEVICE)) as used:
         for sparse in (False, True):
             run = Pass(view, sparse=sparse, kl=True)
             decoder(torch.zeros(128, dtype=torch.long, device="meta"), run, decoder.new_notes())[0].sum().backward()

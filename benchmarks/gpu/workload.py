@@ -1,0 +1,118 @@
+"""The inputs that `gpu_check` times: the published S-KSA settings, or a miniature for the interpreter."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks.routes import random_indexer, realistic_indexer
+from sksa_train.model.config import SksaConfig
+from sksa_train.model.view import View
+from sksa_train.model.visible import candidates_for, sparse_visibility, windowed_streams, windowed_visibility
+from sksa_train.ops.attention import attend
+from sksa_train.ops.select import select_routes
+from sksa_train.ops.visibility import Candidates, Indexer, Visibility
+
+CHUNK = 8
+_MIXED_SHARES = (0.47, 0.003, 0.21, 0.02, 0.11, 0.05, 0.007)  # and the rest
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    group_size: int  # C-KSA's G in the published model with these heads
+
+
+class Scale(NamedTuple):
+    tokens: int
+    dim: int
+    heads: tuple[Heads, ...]
+    window_chunks: int
+    sksa: SksaConfig
+    repeats: int
+    device: torch.device
+    dtype: torch.dtype
+
+
+PUBLISHED = Scale(
+    131072, 128, (Heads(16, 16, 128), Heads(32, 8, 32)), 128, SksaConfig(), 2, torch.device("cuda"), torch.bfloat16
+)
+_TINY_SKSA = SksaConfig(budget=16, local_window=8, heads=2, head_dim=16, query_rank=8, rope_dim=8)
+TINY = Scale(64, 16, (Heads(2, 1, 2),), 1, _TINY_SKSA, 1, torch.device("cpu"), torch.float16)
+
+
+@dataclass(frozen=True)
+class Workload:
+    scale: Scale
+    heads: Heads
+    layer: str = "S-KSA"
+    routes: str = "realistic"
+    pack: str = "one document"
+
+    def __str__(self) -> str:
+        routes = [f"{self.routes} routes"] * (self.layer == "S-KSA")
+        return ", ".join([f"{self.layer} {self.heads.query}/{self.heads.kv}", *routes, self.pack])
+
+    def variants(self) -> list["Workload"]:
+        routes = ("realistic", "random") if self.layer == "S-KSA" else (self.routes,)
+        return [replace(self, routes=x, pack=pack) for pack in ("one document", "mixed pack") for x in routes]
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        shares = () if self.pack == "one document" else _MIXED_SHARES
+        lengths = [n for share in shares if (n := int(share * self.scale.tokens) // CHUNK * CHUNK)]
+        return [*lengths, self.scale.tokens - sum(lengths)]
+
+    @cached_property
+    def view(self) -> View:
+        return View(self.lengths, CHUNK, self.scale.device)
+
+    @cached_property
+    def candidates(self) -> Candidates:
+        return candidates_for(self.view, self.scale.sksa)
+
+    @cached_property
+    def indexer(self) -> Indexer:
+        tokens, own = self.scale.tokens, self.scale.sksa
+        make = realistic_indexer if self.routes == "realistic" else random_indexer
+        return make(tokens, tokens // own.block_size, own.heads, own.head_dim, self.scale.device, self.scale.dtype)
+
+    def select(self) -> Tensor:
+        own = self.scale.sksa
+        return select_routes(self.indexer, self.candidates, own.top_k, own.sink_blocks, "triton")
+
+    @property
+    def _window(self) -> tuple[int, int]:
+        return self.scale.window_chunks, self.heads.group_size if self.layer == "C-KSA" else 1
+
+    @cached_property
+    def visibility(self) -> Visibility:
+        if self.layer == "S-KSA":
+            return sparse_visibility(self.view, self.scale.sksa, self.select())
+        return windowed_visibility(self.view, *self._window, mass_correction=True)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """Query, key and value."""
+        scale, n_keys = self.scale, self.scale.tokens
+        if self.layer != "S-KSA":
+            n_keys = sum(self.view.reach(stream).size for stream in windowed_streams(CHUNK, *self._window))
+        torch.manual_seed(0)
+        sizes = [(scale.tokens, self.heads.query), *[(n_keys, self.heads.kv)] * 2]
+        return tuple(
+            torch.randn(*size, scale.dim, device=scale.device, dtype=scale.dtype, requires_grad=True) for size in sizes
+        )
+
+    @cached_property
+    def grad(self) -> Tensor:
+        return torch.randn_like(self.inputs[0])
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.scale.dim**-0.5
+
+    def attend(self, *inputs: Tensor) -> Tensor:
+        """Builds its plans on every call, as a layer does."""
+        return attend(*inputs, self.visibility, self.softmax_scale, "triton").out
