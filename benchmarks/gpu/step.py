@@ -25,8 +25,13 @@ def _config(scale: Scale) -> ModelConfig:
     heads, kv_heads, group_size = scale.heads[0]
     return replace(
         PUBLISHED_1_9B,
-        vocab_size=64, hidden_size=16, intermediate_size=16, num_hidden_layers=4,
-        num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=scale.dim,
+        vocab_size=64,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=4,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=scale.dim,
         summary=SummaryConfig(window_chunks=scale.window_chunks, group_size=group_size),
         sksa=scale.sksa,
     )
