@@ -15,7 +15,7 @@ import torch
 from benchmarks.models import PUBLISHED_1_9B, SMALL, new_dense_model
 from benchmarks.timing import best_times
 from sksa_train.hf.configuration_sksa import SksaConfig
-from sksa_train.hf.modeling_sksa import SksaCache, SksaForCausalLM
+from sksa_train.hf.modeling_sksa import CACHE_NAME, SksaCache, SksaForCausalLM
 from sksa_train.hf.write_config import write_config
 
 _STEPS = 16  # whole chunks, so the steps that add a summary are counted in proportion
@@ -26,11 +26,11 @@ class Session:
         self.model, self.prompt = model, prompt
 
     def prefill(self) -> None:
-        self.cache = self.model(self.prompt, use_cache=True, logits_to_keep=1).past_key_values
+        self.cache = self.model(self.prompt, use_cache=True, logits_to_keep=1)[CACHE_NAME]
 
     def decode(self) -> None:
         for token in self.prompt[:, :_STEPS].split(1, 1):
-            self.model(token, past_key_values=self.cache, use_cache=True)
+            self.model(token, use_cache=True, **{CACHE_NAME: self.cache})
 
     def cache_bytes(self) -> int:
         if isinstance(self.cache, SksaCache):

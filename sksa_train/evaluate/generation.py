@@ -21,7 +21,7 @@ class Sampling(NamedTuple):
 def _draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
     if not sampling.temperature:
         return logits.argmax(0, keepdim=True)
-    mass, tokens = ((logits.float() - logits.max()) / sampling.temperature).softmax(0).sort(descending=True)
+    mass, tokens = ((logits.double() - logits.max()) / sampling.temperature).softmax(0).sort(descending=True)
     mass[1:] *= mass.cumsum(0)[:-1] < sampling.top_p
     return tokens[torch.multinomial(mass, 1, generator=generator)]
 

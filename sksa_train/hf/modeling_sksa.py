@@ -15,7 +15,7 @@ from sksa_train.model.decoder import Decoder
 from sksa_train.model.parts import Embedding, Linear, Parts
 
 # transformers renamed it within version 5.
-_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 _UNSUPPORTED = ("inputs_embeds", "output_attentions", "output_hidden_states")
 
 
@@ -50,9 +50,9 @@ class _StoredDecoder(Decoder):
             del self.summary_embedding
             self.embed_tokens = Embedding(config.vocab_size + 1, config.hidden_size)
 
-    def summary_row(self) -> Tensor:
-        table: Any = self.embed_tokens
-        return table(table.weight.new_full((1,), self.config.vocab_size, dtype=torch.int64))
+    def summary_row(self, device: torch.device) -> Tensor:
+        # A lookup, because an offloaded table is only there during its own forward.
+        return self.embed_tokens(torch.full((1,), self.config.vocab_size, device=device))
 
 
 class SksaForCausalLM(PreTrainedModel, GenerationMixin):
@@ -119,7 +119,7 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
         vocab_size = self.config.vocab_size
         logits = self.lm_head(hidden.flatten(0, 1))[:, :vocab_size].contiguous().unflatten(0, hidden.shape[:2])
         loss = None if labels is None else self.loss_function(logits, labels, vocab_size, **kwargs)
-        out = SksaOutput(loss=loss, logits=logits, routes=routes if return_routes else None, **{_CACHE: cache})
+        out = SksaOutput(loss=loss, logits=logits, routes=routes if return_routes else None, **{CACHE_NAME: cache})
         return out.to_tuple() if return_dict is False else out
 
     def _prepare_cache_for_generation(
@@ -129,5 +129,5 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
             raise ValueError("assisted generation is not supported: the cache cannot take tokens back")
         if generation_config.cache_implementation not in (None, "dynamic"):
             raise ValueError("cache_implementation is not supported: the model has a cache of its own")
-        if model_kwargs.get(_CACHE) is None and generation_config.use_cache is not False:
-            model_kwargs[_CACHE] = SksaCache(generation_config.max_length)
+        if model_kwargs.get(CACHE_NAME) is None and generation_config.use_cache is not False:
+            model_kwargs[CACHE_NAME] = SksaCache(generation_config.max_length)

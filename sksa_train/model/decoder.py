@@ -49,7 +49,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(DecoderLayer(config, layer, parts) for layer in config.layer_specs)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def summary_row(self) -> Tensor:
+    def summary_row(self, device: torch.device) -> Tensor:
         return self.summary_embedding
 
     def new_notes(self) -> list[Notes]:
@@ -60,7 +60,7 @@ class Decoder(nn.Module):
         hidden = self.embed_tokens(tokens)
         if self.config.has_summaries and not run.as_dense_model:
             n_summaries = len(run.view.last_positions(run.view.chunk_size))
-            hidden = torch.cat([hidden, self.summary_row().expand(n_summaries, -1)])
+            hidden = torch.cat([hidden, self.summary_row(tokens.device).expand(n_summaries, -1)])
         losses = []
         for index, (layer, layer_notes) in enumerate(zip(self.layers, notes, strict=True)):
             run.view.layer_index = index

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -74,6 +75,15 @@ def test_a_wrong_export_is_caught_and_leaves_nothing(mistake, message, tmp_path,
     with pytest.raises(UserError, match=message):
         export_model(ModelSource(random_model(**FOR_KSA)), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_export_of_format_1_still_gives_its_sample():
+    folder = Path(__file__).with_name("format_1")
+    sample = load_file(folder / "verification/sample.safetensors")
+    out = sksa_train.load_model(folder)(sample.pop("input_ids"), return_routes=True)
+    results, positions = {f"routes.{n}": x for n, x in out.routes.items()}, sample.pop("positions")
+    results = {name: x[:, positions] for name, x in (results | {"logits": out.logits}).items()}
+    torch.testing.assert_close(results, sample, rtol=0, atol=2e-4)
 
 
 def test_refusals_lose_nothing(tmp_path):

@@ -75,7 +75,8 @@ def test_generate_streams_the_likeliest_text(trained, tmp_path):
 
 def test_generate_refuses_a_prompt_that_the_model_cannot_take(trained):
     longest = sksa_train.load_model(trained).config.max_position_embeddings
-    for prompt, message in [("x" * longest, f"has {longest} tokens, and the model takes {longest}"), ("", "empty")]:
+    too_long = ("x" * longest, f"has {longest} tokens, and the model takes {longest}")
+    for prompt, message in [too_long, ("", "empty"), ("caf\udce9", "UTF-8")]:
         with pytest.raises(UserError, match=message):
             command("generate", trained, "--prompt", prompt)
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,7 +17,7 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample among tokens of this total mass.")] = 1.0,
-    seed: int = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
     tokenizer: Annotated[str | None, typer.Option(help="A hub name or folder, in place of the source's.")] = None,
 ) -> None:
     """Stream a prompt's continuation. Under torchrun, the ranks share the prompt and the cache."""
@@ -36,16 +36,8 @@ def generate(
     if not (name := tokenizer or opened.tokenizer):
         raise UserError(f"{source} has no tokenizer; name one with --tokenizer")
     codec, config = load_tokenizer(name), opened.config
-    # As training reads a document: no token is added, and text that spells a special one stays text.
-    ids = codec(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+    ids = _prompt_ids(codec, text, config.max_position_embeddings)
     room = config.max_position_embeddings - len(ids)
-    if not ids:
-        raise UserError("the prompt is empty")
-    if room < 1:
-        raise UserError(
-            f"the prompt has {len(ids)} tokens, and the model takes {config.max_position_embeddings} "
-            "with those that it generates; shorten the prompt"
-        )
     if max(ids) >= config.vocab_size:
         raise UserError(f"{name} gives token {max(ids)}, but the model has {config.vocab_size}; use its own tokenizer")
 
@@ -71,12 +63,25 @@ def generate(
         dist.destroy_process_group()
 
 
+def _prompt_ids(codec: Any, text: str, longest: int) -> list[int]:
+    """As training reads a document: no token is added, and text that spells a special one stays text."""
+    # The start of a far too long text is enough to refuse it.
+    for part in dict.fromkeys((text[: 16 * longest], text)):
+        ids = codec(part, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+        if len(ids) >= longest:
+            raise UserError(
+                f"the prompt has {'' if part == text else 'over '}{len(ids)} tokens, and the model takes {longest} "
+                "with those that it generates; shorten the prompt"
+            )
+    if not ids:
+        raise UserError("the prompt is empty")
+    return ids
+
+
 def _prompt_text(prompt: str | None, file: Path | None) -> str:
-    if file is None and prompt is not None:
-        return prompt
-    if file is None or prompt is not None:
+    if (file is None) == (prompt is None):
         raise UserError("give either --prompt or --prompt-file")
     try:
-        return file.expanduser().read_text("utf-8-sig")
+        return file.expanduser().read_text("utf-8-sig") if file else os.fsencode(prompt or "").decode()
     except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"cannot read {file} as UTF-8 text ({error})") from None
+        raise UserError(f"cannot read {file or 'the prompt'} as UTF-8 text ({error})") from None
