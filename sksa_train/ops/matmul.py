@@ -10,14 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-# Below this many multiply-adds, or rows, oneDNN's set-up costs more than it saves.
-_MIN_WORK, _MIN_ROWS = 2**23, 32
+# oneDNN's set-up pays off from this many multiply-adds; for a decoding step's few rows, from this many weights.
+_MIN_WORK, _MIN_ROWS, _MIN_WEIGHTS = 2**23, 32, 2**19
 
 
 def prefers_onednn(a: Tensor, b: Tensor) -> bool:
     if not (_HAS_ONEDNN and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.enabled):
         return False
-    return a.dim() == 2 and len(a) >= _MIN_ROWS and len(a) * b.numel() >= _MIN_WORK
+    if a.dim() != 2 or not len(a):
+        return False
+    return len(a) * b.numel() >= _MIN_WORK if len(a) >= _MIN_ROWS else b.numel() >= _MIN_WEIGHTS
 
 
 def matmul_nt(a: Tensor, b: Tensor) -> Tensor:
@@ -27,7 +29,7 @@ def matmul_nt(a: Tensor, b: Tensor) -> Tensor:
     if not prefers_onednn(a, b):
         return a @ b.mT
     # oneDNN has fast kernels for dense operands only.
-    dense = b if b.mT.is_contiguous() else b.contiguous()
+    dense = b if b.is_contiguous() or b.mT.is_contiguous() else b.contiguous()
     return torch.ops.mkldnn._linear_pointwise(a, dense, None, "none", [], "")
 
 
@@ -58,5 +60,5 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` on the fastest library at hand."""
     if not prefers_onednn(x, weight):
         return F.linear(x, weight, bias)
-    out = _Linear.apply(x, weight)
+    out = _Linear.apply(x, weight) if torch.is_grad_enabled() else matmul_nt(x, weight)
     return out if bias is None else out + bias
