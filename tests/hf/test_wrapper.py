@@ -42,10 +42,12 @@ def test_forward_gives_all_logits_a_loss_and_gradients(model, reference):
     assert gradient[-1].any(), "the summary embedding trains"
 
 
-def test_a_returned_cache_continues(model, reference):
+def test_a_returned_cache_continues_and_changes_no_gradient(model, reference):
     ids = random_ids(1, 45)
     first = model(ids[:, :30])
-    assert first.logits.requires_grad
+    table, uncached = model.model.embed_tokens.weight, model(ids[:, :30], use_cache=False)
+    gradients = [torch.autograd.grad(out.logits.square().mean(), table) for out in (first, uncached)]
+    torch.testing.assert_close(*gradients)
     second = model(ids[:, 30:], past_key_values=first.past_key_values)
     torch.testing.assert_close(second.logits, reference(ids).logits[:, 30:], rtol=0, atol=2e-4)
 
