@@ -16,6 +16,7 @@ from sksa_train.checkpoint.tensors import TensorReader
 from sksa_train.errors import UserError
 
 FORMAT_VERSION = 1
+CHECKPOINTS = "checkpoints"  # in a run's folder
 MANIFEST, TOKENIZER = "manifest.json", "tokenizer"
 
 

@@ -75,9 +75,3 @@ class Encoder:
         places = np.stack([ends - lengths] * len(self.opening) + [ends], 1)
         marks = np.tile([*self.opening, self.eos], len(ids))
         return np.insert(tokens, places.ravel(), marks), lengths + len(self.opening) + 1
-
-
-def encode_documents(tokenizer: Any, texts: Sequence[str]) -> list[np.ndarray]:
-    """Each text as `prepare` would store it. Text that spells a special token stays text."""
-    tokens, lengths = Encoder(tokenizer)(list(texts))
-    return np.split(tokens.astype(np.int64), np.cumsum(lengths))[:-1]

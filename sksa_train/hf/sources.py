@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sksa_train.checkpoint.pieces import Piece
-from sksa_train.checkpoint.store import MANIFEST, Checkpoint, list_checkpoints, newest_intact
+from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, list_checkpoints, newest_intact
 from sksa_train.errors import UserError
 from sksa_train.hf.read_config import read_config
 from sksa_train.model.config import ModelConfig
@@ -33,21 +33,23 @@ class Source(Protocol):
 def open_source(source: str | Path, verify: bool = True) -> Source:
     """Without `verify` a checkpoint's files are not read for their checksums, and a run gives its newest."""
     path = Path(source).expanduser()
+    if (path / "config.json").is_file():
+        return HuggingFaceSource(str(path))
     if (path / MANIFEST).exists():
         if verify and (damage := Checkpoint(path).damage()):
             raise UserError(damage)
         return CheckpointSource(Checkpoint(path))
-    if (path / "checkpoints").is_dir():
+    if (path / CHECKPOINTS).is_dir():
         if verify:
-            newest = newest_intact(path / "checkpoints", lambda _, damage: warnings.warn(damage, stacklevel=1))
+            newest = newest_intact(path / CHECKPOINTS, lambda _, damage: warnings.warn(damage, stacklevel=1))
         else:
-            newest = next(reversed(list_checkpoints(path / "checkpoints").values()), None)
+            newest = next(reversed(list_checkpoints(path / CHECKPOINTS).values()), None)
         if newest is None:
             raise UserError(f"the run in {path} has no checkpoint yet")
         return CheckpointSource(newest)
-    if path.exists() and not (path / "config.json").is_file():
+    if path.exists():
         raise UserError(f"{path} is not a run, a checkpoint or a folder with a config.json")
-    return HuggingFaceSource(str(path) if path.exists() else str(source))
+    return HuggingFaceSource(str(source))
 
 
 class CheckpointSource:

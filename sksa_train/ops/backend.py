@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache, wraps
 from importlib.util import find_spec
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class Kernels(NamedTuple):
 
 
 def resolve_backend(backend: str, device: torch.device) -> str:
-    if backend not in ("auto", "triton", "torch"):
+    if backend not in get_args(Backend):
         raise ValueError(f"backend is {backend!r}; use 'auto', 'triton' or 'torch'")
     if backend != "auto":
         return backend

@@ -17,6 +17,10 @@ def set_fusion(enabled: bool) -> None:
     global _enabled
     _enabled = enabled
     if enabled:
+        from torch._inductor import config as inductor
+
+        # Otherwise each process times its own order of summation: tp ranks and resumes would differ.
+        inductor.deterministic = True
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _VARIANTS)
 
 

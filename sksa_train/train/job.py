@@ -9,9 +9,10 @@ from typing import Any
 from sksa_train.data.builtin import BUILTIN
 from sksa_train.data.dataset import Dataset
 from sksa_train.errors import UserError
-from sksa_train.hf.sources import Source, open_source
+from sksa_train.hf.sources import Source
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.parameters import parameter_group, parameter_shapes
+from sksa_train.train.init_model import open_init
 from sksa_train.train.new_weights import copied_width
 from sksa_train.train.recipe import Recipe, Stage
 from sksa_train.train.recipe_file import merged, validated
@@ -25,6 +26,7 @@ class StagePlan:
     seq_len: int
     batch_size: int
     trained: frozenset[str]  # parameter groups
+    has_routes: bool = True  # false while the model's indexers have never trained
 
     @property
     def name(self) -> str:
@@ -46,8 +48,9 @@ class StagePlan:
         return self.config.summary.mix_coeff * (1 - annealed)
 
     def config_after(self, step: int) -> ModelConfig:
-        """The model that a checkpoint of this step holds."""
-        return replace(self.config, summary=replace(self.config.summary, mix_coeff=self.mix_coeff(step + 1)))
+        """The model that a checkpoint of this step holds. With untrained indexers it attends densely."""
+        summary = replace(self.config.summary, mix_coeff=self.mix_coeff(step + 1))
+        return replace(self.config, summary=summary, sparse=self.config.sparse and self.has_routes)
 
 
 @dataclass(frozen=True)
@@ -108,12 +111,10 @@ class Job:
 
 
 def plan_job(recipe: Recipe) -> Job:
-    try:
-        init = open_source(recipe.init, verify=False) if recipe.init else None
-    except UserError as error:
-        raise UserError(f"init: {error}") from None
+    init = open_init(recipe)
     previous = init.config if init else None
-    tree = merged(asdict(previous) if previous else {}, recipe.model)
+    has_routes = previous is not None and (previous.sparse or recipe.model.get("sparse") is True)
+    tree = merged(asdict(previous) | {"sparse": True} if previous else {}, recipe.model)
     stages: list[StagePlan] = []
     for spec in recipe.stages:
         key = f"stages.{spec.name}"
@@ -130,9 +131,13 @@ def plan_job(recipe: Recipe) -> Job:
             _check_new_indexers(previous, config, key)
             first_step = stages[-1].last_step + 1 if stages else 1
             groups = _trained_groups(spec, config, key)
-            stages.append(StagePlan(spec, config, first_step, seq_len, spec.batch_size or recipe.batch_size, groups))
+            has_routes = spec.losses.kl > 0 or not config.indexers or (has_routes and _same_indexers(previous, config))
+            if spec.attention == "sparse" and not has_routes:
+                raise UserError(f"{key}.attention is sparse, but its indexers have never trained; add losses.kl")
+            batch_size = spec.batch_size or recipe.batch_size
+            stages.append(StagePlan(spec, config, first_step, seq_len, batch_size, groups, has_routes))
             previous = stages[-1].config_after(stages[-1].last_step)
-            tree = asdict(previous)
+            tree = asdict(previous) | {"sparse": config.sparse}
     if not stages:
         raise UserError("every stage has `steps: 0`; give one some updates")
     job = Job(recipe, init, tuple(stages))
@@ -142,6 +147,11 @@ def plan_job(recipe: Recipe) -> Job:
     if reversed_range := [pair for pair in recipe.data.skip if pair[0] > pair[1]]:
         raise UserError(f"data.skip holds {list(reversed_range[0])}; write the smaller number first")
     return job
+
+
+def _same_indexers(before: ModelConfig | None, after: ModelConfig) -> bool:
+    stored = parameter_shapes(before) if before else {}
+    return all(name in stored for name in parameter_shapes(after) if parameter_group(name) == "indexer")
 
 
 def _check_growth(before: ModelConfig, after: ModelConfig, key: str) -> None:

@@ -1,11 +1,13 @@
 """Every key of a recipe. The docstrings here are the recipe reference."""
 
+import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from sksa_train.model.config import MAX_POSITIONS
 from sksa_train.model.parameters import ParameterGroup
+from sksa_train.ops.backend import Backend
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -61,7 +63,7 @@ class Stage(Section):
     name: Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
     """Names the stage in logs and overrides."""
     steps: Natural
-    """Updates. With 0 the stage trains nothing, but its `model` changes still hold."""
+    """Updates. With 0 the stage trains nothing, but its `model` changes hold for later stages."""
     train: Literal["all"] | list[ParameterGroup] = "all"
     """What trains: `all` that the losses reach, or some of backbone, summary, pooling and indexer."""
     losses: LossWeights = LossWeights(lm=1)
@@ -152,7 +154,7 @@ class Profile(Section):
 
 
 class Recipe(Section):
-    output_dir: str
+    output_dir: Annotated[str, AfterValidator(os.path.expanduser)]
     """The run's folder."""
     seed: Natural = 0
     """Decides new weights and the order of the data."""
@@ -174,7 +176,7 @@ class Recipe(Section):
     stages: Annotated[list[Stage], Field(min_length=1)]
     optimizer: Optimizer = Optimizer()
     parallel: Parallel = Parallel()
-    backend: Literal["auto", "triton", "torch"] = "auto"
+    backend: Backend = "auto"
     """The operators' implementation; `auto` is Triton on a GPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of weights and activations; `auto` is bf16 on a GPU. Master weights and gradient sums are fp32."""

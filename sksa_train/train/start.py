@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sksa_train.checkpoint.pieces import Piece
-from sksa_train.checkpoint.store import MANIFEST, Checkpoint, newest_intact
+from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, newest_intact
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import CheckpointSource, Source
 from sksa_train.model.parameters import parameter_shapes
@@ -29,7 +29,7 @@ class Start(NamedTuple):
 
 def find_start(job: Job, batches: Batches) -> Start:
     """Called by every rank. They share the reading of checksums, and all get the same answer."""
-    own = newest_intact(Path(job.recipe.output_dir) / run_folder.CHECKPOINTS, _set_aside, host_group())
+    own = newest_intact(Path(job.recipe.output_dir) / CHECKPOINTS, _set_aside, host_group())
     checkpoint = own or _branching_point(job.recipe.branch_from)
     if checkpoint is None:
         if isinstance(job.init, CheckpointSource):
@@ -62,7 +62,7 @@ def _branching_point(name: str | None) -> Checkpoint | None:
     path = Path(name).expanduser()
     if (path / MANIFEST).exists():
         return _verify(Checkpoint(path), "branch_from")
-    newest = newest_intact(path / run_folder.CHECKPOINTS, lambda _, damage: say(damage), host_group())
+    newest = newest_intact(path / CHECKPOINTS, lambda _, damage: say(damage), host_group())
     if newest is None:
         raise UserError(f"branch_from: {path} is not a checkpoint or a run that has one; use `init` for other models")
     return newest

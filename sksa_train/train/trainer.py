@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 
-from sksa_train.checkpoint.store import Checkpoint
+from sksa_train.checkpoint.store import CHECKPOINTS, Checkpoint
 from sksa_train.checkpoint.writer import CheckpointWriter
 from sksa_train.data.builtin import BUILTIN, prepare_builtin
 from sksa_train.errors import UserError
@@ -59,7 +59,7 @@ class Trainer:
         self.step_group = host_group("steps", recipe.parallel.timeout_minutes)
         self.stop = cleanup.enter_context(StopRequests(self.folder / run_folder.STOP_FILE, deadline, self.step_group))
         self.writer = CheckpointWriter(
-            self.folder / run_folder.CHECKPOINTS,
+            self.folder / CHECKPOINTS,
             host_group("checkpoints", recipe.parallel.timeout_minutes),
             recipe.checkpoint.keep,
             keep_steps={stage.last_step for stage in job.stages},
@@ -80,6 +80,8 @@ class Trainer:
         last_step = min(self.job.last_step, self.recipe.stop_after or self.job.last_step)
         if obstacle := export_obstacle(self.job.final_config):
             say(f"this run will have no export: {obstacle}")
+        if not self.job.stages[-1].has_routes:
+            say("no stage trains the indexers, so the result attends densely; a stage with losses.kl would")
         if self.step < last_step:
             on_rank_zero(self._start_reporting)
         reason = None
@@ -135,9 +137,11 @@ class Trainer:
         state = {
             "step": self.step,
             "stage": engine.stage.name,
+            "finished": self.step == self.job.last_step,
             "skipped": self.skipped,
             "adam_updates": engine.state.adam_updates,
             "model": asdict(engine.stage.config_after(self.step)),
+            "init_model": asdict(self.job.init.config) if self.job.init else None,
             "dtype": str(engine.dtype).removeprefix("torch."),
             "tokenizer": self.job.tokenizer,
             "identity": identity(self.job, self.batches, self.step),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch.distributed as dist
 
-from sksa_train.checkpoint.store import MANIFEST, list_checkpoints
+from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, list_checkpoints
 from sksa_train.errors import UserError
 from sksa_train.parallel.mesh import from_all_ranks, join_job
 from sksa_train.parallel.probe import probe_collectives
@@ -22,7 +22,6 @@ from sksa_train.train.batches import Batches
 from sksa_train.train.flops import Work
 from sksa_train.train.job import Job, StagePlan
 from sksa_train.train.metrics import METRICS, Line, read_metrics
-from sksa_train.train.run_folder import CHECKPOINTS
 from sksa_train.train.trainer import Trainer, train
 
 _MICRO_BATCHES = 2  # per update, at most: the second meets the first's gradients

@@ -18,7 +18,7 @@ from sksa_train.cli.app import app
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.inputs import find_inputs
 from sksa_train.data.prepare import prepare_corpus
-from sksa_train.data.tokenizer import encode_documents, load_tokenizer
+from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
 from tests.data.corpora import damaged, documents_of, train_tokenizer
 
@@ -119,7 +119,6 @@ def test_tokens_are_those_of_transformers_in_order_over_many_batches(monkeypatch
     assert documents == [[*tokenizer(text, split_special_tokens=True)["input_ids"], 1] for text in texts]
     assert [tokenizer.decode(document[adds_bos:-1]) for document in documents] == texts
     assert all((document[0] == 0) == adds_bos and min(document[adds_bos:-1]) > 2 for document in documents)
-    assert [document.tolist() for document in encode_documents(tokenizer, texts)] == documents
     Dataset("out/c").check(len(tokenizer), tokenizer=tokenizer)
     with pytest.raises(UserError, match="prepare it again with --tokenizer bytes"):
         Dataset("out/c").check(len(tokenizer), tokenizer=load_tokenizer("bytes"))

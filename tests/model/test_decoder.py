@@ -5,9 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sksa_train.model import attention, indexer_loss
+from sksa_train.model import attention, indexer_loss, view
 from sksa_train.model.config import DsaConfig, ModelConfig, RopeConfig, SksaConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM
+from sksa_train.model.parts import Parts
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import View
 from sksa_train.ops.lm_loss import IGNORE
@@ -54,9 +55,15 @@ CONFIGS = {
 LENGTHS = [85, 1, 8, 43]
 
 
-def random_model(config, device="cpu"):
+class FirstOfTwo(Parts):
+    """Splits the KL's rows as a tensor-parallel rank does, and nothing else."""
+
+    size = 2
+
+
+def random_model(config, device="cpu", parts=None):
     torch.manual_seed(0)
-    model = CausalLM(config)
+    model = CausalLM(config, parts)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(float(name.endswith("norm.weight")), 0.25)
     return model.to(device)
@@ -68,12 +75,12 @@ def random_tokens(seed=0):
 
 def run_pack(model, tokens, lengths=LENGTHS, **options):
     """Summed cross-entropy against the tokens reversed, KL per layer, and the layers' notes."""
-    view = View(lengths, model.config.chunk_size, model.lm_head.weight.device)
+    rows = View(lengths, model.config.chunk_size, model.lm_head.weight.device)
     notes = model.model.new_notes()
-    hidden, losses = model.model(view.pick(tokens, 0), Pass(view, kl=True, **options), notes)
-    result = model.lm_head(hidden, view.pick(tokens[::-1], IGNORE))
+    hidden, losses = model.model(rows.pick(tokens, 0), Pass(rows, kl=True, **options), notes)
+    result = model.lm_head(hidden, rows.pick(tokens[::-1], IGNORE))
     kl = {layer: sums["kl"] for layer, sums in enumerate(losses) if sums}
-    return result, kl, [x.routes[view.is_real] if x.routes is not None else None for x in notes]
+    return result, kl, [x.routes[rows.is_real] if x.routes is not None else None for x in notes]
 
 
 @pytest.mark.parametrize("sparse", [True, False], ids=["sparse", "warm-up"])
@@ -115,12 +122,12 @@ def test_kl_reaches_only_the_indexers_and_the_lm_loss_all_else(name):
 def test_editing_one_document_changes_no_other():
     model, tokens = random_model(BASE), random_tokens()
     edited = np.r_[tokens[:85][::-1], tokens[85:]]
-    view = View(LENGTHS, 8, torch.device("cpu"))
-    others = view.token_index >= 85
+    rows = View(LENGTHS, 8, torch.device("cpu"))
+    others = rows.token_index >= 85
     outputs = []
     for pack in (tokens, edited):
         notes = model.model.new_notes()
-        outputs.append((model.model(view.pick(pack, 0), Pass(view), notes)[0], notes[1].routes))
+        outputs.append((model.model(rows.pick(pack, 0), Pass(rows), notes)[0], notes[1].routes))
     assert not torch.allclose(outputs[0][0][~others], outputs[1][0][~others])
     for before, after in zip(*outputs, strict=True):
         torch.testing.assert_close(before[others], after[others])
@@ -143,9 +150,10 @@ def test_recompute_selects_and_computes_the_kl_once_per_forward(monkeypatch):
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
-def test_warm_up_runs_attention_once_and_no_backbone_backward(monkeypatch):
-    model, calls, real = random_model(BASE), [], attention.attend
-    monkeypatch.setattr(attention, "attend", lambda *args: calls.append(real(*args)) or calls[-1])
+@pytest.mark.parametrize("parts", [None, FirstOfTwo()], ids=["whole", "split rows"])
+def test_warm_up_runs_attention_once_and_no_backbone_backward(parts, monkeypatch):
+    model, calls, real = random_model(replace(BASE, layers=("ksa", "sksa", "ksa")), parts=parts), [], view.attend
+    monkeypatch.setattr(view, "attend", lambda *args: calls.append(real(*args)) or calls[-1])
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("indexer." in name)
     _, kl, _ = run_pack(model, random_tokens(), sparse=False, recompute=True)

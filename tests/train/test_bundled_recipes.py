@@ -1,4 +1,4 @@
-"""Every bundled recipe, scaled down by overrides. `smoke` and `demo` have tests of their own."""
+"""Every bundled recipe, scaled down by overrides. `smoke` has tests of its own."""
 
 import math
 
@@ -14,6 +14,7 @@ from tests.train.jobs import train_here
 HYBRID = {"cksa", "sksa"}
 # The layer kinds at the end, and billions of tokens at full size.
 EXPECTED = {
+    "demo": (HYBRID, 0),
     "ksa_1_9b": ({"ksa", "full"}, 338),
     "ksa_1_9b_v2": (HYBRID, 29),
     "qwen3_4b_sksa_128k": (HYBRID, 114),
@@ -25,7 +26,15 @@ EXPECTED = {
     "smollm2_135m_cksa": ({"cksa", "full"}, 0),
 }
 SMALL = [
-    *("seq_len=64", "batch_size=1", "tokenizer=null", "dtype=float32", "eval.samples=1", "wandb.mode=disabled"),
+    *(
+        "seq_len=64",
+        "batch_size=1",
+        "micro_batch_size=1",
+        "tokenizer=null",
+        "dtype=float32",
+        "eval.samples=1",
+        "wandb.mode=disabled",
+    ),
     *("model.summary.window_chunks=1", "model.summary.group_size=2", "compile=false"),
     *(f"model.{kind}.{setting}" for kind in ("sksa", "dsa") for setting in ("budget=16", "local_window=8")),
     *(f"stages.*.{setting}" for setting in ("seq_len=null", "batch_size=null", "warmup=0", "decay=0")),
@@ -48,7 +57,7 @@ def scaled_down(name, folder):
     return [*overrides, f"init={folder / 'dense'}"]
 
 
-@pytest.mark.parametrize("name", sorted(set(bundled_recipes()) - {"smoke", "demo", "ksa_1_9b"}))
+@pytest.mark.parametrize("name", sorted(set(bundled_recipes()) - {"smoke", "ksa_1_9b"}))
 def test_it_runs_to_the_model_that_it_promises(name, tmp_path, corpus, capsys):
     for each in ["ksa_1_9b"] * (name == "ksa_1_9b_v2") + [name]:
         recipe, (kinds, billions) = load_recipe(each), EXPECTED[each]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sksa_train.checkpoint.store import list_checkpoints
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.parameters import initial_value
 from sksa_train.model.passes import Pass
@@ -23,11 +24,14 @@ from tests.train.jobs import (
 
 pytestmark = pytest.mark.xdist_group("layouts")
 
-STAGE_ENDS = (1, 3, 4, 6)
 VARIANTS = {
     "plain": [],
+    "clipped": ["optimizer.clip=0.01", "stages.sparse.indexer_lr=0.07"],
     "tied": [
         "model.tie_word_embeddings=true",
+        # Unlogged steps skip the head and the diagnostics, so ZeRO-3 sees another order of modules.
+        "log.every=100",
+        "stages.warmup.steps=3",
         "model.summary.pooling=scalar",
         "model.sksa={block_size: 8, v_source: backbone, include_summary: true, teacher_pooling: sum, budget: 24,"
         " local_window: 8, heads: 8, head_dim: 8, query_rank: 8, rope_dim: 4}",
@@ -47,17 +51,17 @@ VARIANTS = {
 # Ranks, variant, and the layout's own overrides.
 LAYOUTS = {
     "zero1": (1, "plain", "parallel.zero=1 micro_batch_size=2 recompute=false"),
-    "zero3": (1, "plain", "parallel.zero=3 micro_batch_size=4"),
+    "zero3": (1, "clipped", "parallel.zero=3 micro_batch_size=4"),
     "cp2": (2, "plain", "parallel.cp=2"),
     "cp2-zero3": (2, "tied", "parallel.cp=2 parallel.zero=3 recompute=false micro_batch_size=2"),
     "dp2-zero1": (2, "llama", "parallel.zero=1"),
     "dp2-zero3": (2, "plain", "parallel.zero=3"),
     "tp2": (2, "plain", "parallel.tp=2 micro_batch_size=4"),
     "tp2-zero1": (2, "tied", "parallel.tp=2 parallel.zero=1 recompute=false micro_batch_size=4"),
-    "cp3": (3, "plain", "parallel.cp=3 parallel.zero=1 micro_batch_size=2"),
+    "cp3": (3, "clipped", "parallel.cp=3 parallel.zero=1 micro_batch_size=2"),
     "cp2-tp2": (4, "llama", "parallel.cp=2 parallel.tp=2 micro_batch_size=4"),
     "dp2-tp2-zero3": (4, "tied", "parallel.tp=2 parallel.zero=3 micro_batch_size=2"),
-    "dp2-cp2": (4, "plain", "parallel.cp=2 micro_batch_size=2"),
+    "dp2-cp2": (4, "clipped", "parallel.cp=2 micro_batch_size=2"),
     "cp4": (4, "starved", "parallel.cp=4"),
 }
 
@@ -81,22 +85,23 @@ def runs(tmp_path_factory, corpus):
 def test_a_layout_trains_as_one_rank_does(name, runs):
     actual, expected = runs / name, runs / LAYOUTS[name][1]
     assert curve(actual) == [pytest.approx(line, rel=1e-4) for line in curve(expected)]
-    for step in STAGE_ENDS:
+    for step in list_checkpoints(expected / "checkpoints"):
         assert_tensors_close(stored_tensors(actual, step), stored_tensors(expected, step))
 
 
-def test_one_rank_trains_as_plain_pytorch_does(runs, corpus):
+@pytest.mark.parametrize("variant", ["plain", "clipped"])
+def test_one_rank_trains_as_plain_pytorch_does(variant, runs, corpus):
     """No DeepSpeed, no Megatron-Core and no recompute: autograd and AdamW on whole layers."""
-    job = plan_job(load_recipe(EVERY_KIND, ["output_dir=unused", *corpus]))
-    weights, lines = {}, curve(runs / "plain")
+    job = plan_job(load_recipe(EVERY_KIND, ["output_dir=unused", *corpus, *VARIANTS[variant]]))
+    weights, lines, clip = {}, curve(runs / variant), job.recipe.optimizer.clip
     for stage in job.stages:
         lm = CausalLM(stage.config)
         for name, parameter in lm.named_parameters():
             parameter.data.copy_(weights.get(name, initial_value(name, parameter.shape, stage.config, 0)))
-        expected = gradients(runs / "plain", stage.last_step)
+        expected = gradients(runs / variant, stage.last_step)
         trained = {name: parameter for name, parameter in lm.named_parameters() if name in expected}
         decays = {name: 0 if "norm." in name or name.endswith("bias") else 0.01 for name in trained}
-        groups = [{"params": [trained[name]], "weight_decay": decay} for name, decay in decays.items()]
+        groups = [{"params": [trained[name]], "weight_decay": decay, "name": name} for name, decay in decays.items()]
         adam, losses = torch.optim.AdamW(groups, betas=(0.0, 0.9), eps=1e-2), stage.spec.losses
         for step, batch in Batches(job, 0, 1).from_step(stage, stage.first_step):
             lm.zero_grad()
@@ -111,13 +116,15 @@ def test_one_rank_trains_as_plain_pytorch_does(runs, corpus):
                     pack, Request(Pass(view, sparse=sparse, **options), losses, batch.counts, False), {}
                 ).backward()
             for group in adam.param_groups:
-                group["lr"] = stage.lr(step)
+                faster = stage.spec.indexer_lr and "indexer." in group["name"]
+                group["lr"] = stage.lr(step) * (7 if faster else 1)
+            norm = torch.nn.utils.clip_grad_norm_(trained.values(), clip or torch.inf)
+            assert norm > clip
             adam.step()
-            norm = torch.stack([parameter.grad.norm() for parameter in trained.values()]).norm()
             assert lines[step - 1]["grad_norm"] == pytest.approx(float(norm), rel=1e-4)
         assert_tensors_close({name: parameter.grad for name, parameter in trained.items()}, expected)
         weights = {name: parameter.detach() for name, parameter in lm.named_parameters()}
-        stored = stored_tensors(runs / "plain", stage.last_step)
+        stored = stored_tensors(runs / variant, stage.last_step)
         assert_tensors_close({name: stored[name] for name in weights}, weights)
 
 

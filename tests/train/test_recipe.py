@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -38,6 +40,7 @@ SMOKE = (BUNDLED / "smoke.yaml").read_text()
         ("stages.warmup.train=[backbone]", "stages.warmup.train lists backbone, which no loss reaches"),
         ("stages.sparse.train=[backbone]", "stages.sparse.losses.kl trains only the indexer"),
         ("stages.sparse.warmup=9", "stages.sparse: warmup . decay is 9, more than its 4 steps"),
+        ("stages.warmup.steps=0 stages.sparse.losses.kl=0", "stages.sparse.attention is sparse, but .* never trained"),
         ("stages.*.name=a", "stages.a appears twice"),
         ("stages.*.steps=0", "every stage has `steps: 0`"),
         ("seq_len=100", r"seq_len is 100; use a multiple of model.summary.chunk_size \(8\)"),
@@ -145,6 +148,10 @@ def test_any_override_is_applied_or_refused_with_a_message(path, value):
         assert str(error)
     else:
         assert recipe.stages
+
+
+def test_a_home_folder_is_expanded():
+    assert load_recipe("smoke", ["output_dir=~/run"]).output_dir == str(Path.home() / "run")
 
 
 def test_the_schedule_rises_holds_and_falls():
