@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 import sksa_train
+from sksa_train.cli.commands.eval import summary_lines
 from sksa_train.data.corpus import Corpus, write_corpus
 from sksa_train.data.tokenizer import Encoder, load_tokenizer
 from sksa_train.errors import UserError
@@ -80,6 +81,9 @@ def test_every_variant_has_the_perplexity_of_transformers_under_its_mask(folder,
         small, large = (found[name]["layers"][layer] for name in ("sparse@8", "sparse"))
         assert 0 < small["captured_mass"] < large["captured_mass"] < large["oracle_mass"] < 1
     assert json.loads((tmp_path / "report.json").read_text()) == report
+    found["sparse"]["layers"]["0"] |= {"captured_mass": 0.5, "oracle_mass": 0.8}
+    found["sparse"]["layers"]["1"] |= {"captured_mass": 0.3, "oracle_mass": 0.8}
+    assert summary_lines(report)[-1].endswith("under half the oracle's mass: layer 1")
     assert {path.stem for path in tmp_path.glob("*.png")} == {"perplexity", "layers", "routes", "budget"}
 
 

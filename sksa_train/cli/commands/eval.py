@@ -66,6 +66,9 @@ def summary_lines(report: dict[str, Any]) -> list[str]:
             for key in ("recall", "captured_mass") if figures["layers"] else ():
                 line += f"{fmean(layer[key] for layer in figures['layers'].values()):8.3f}"
             lines.append(line)
+        layers = report["variants"]["sparse"]["data"][corpus]["layers"] if "sparse" in report["variants"] else {}
+        if poor := [layer for layer, x in layers.items() if x["captured_mass"] < x["oracle_mass"] / 2]:
+            lines.append(f"  untrained or dead indexers, with under half the oracle's mass: layer {', '.join(poor)}")
     if report["retrieval"]:
         lines.append(f"\n{'retrieval':16}{'single key':>12}{'multi key':>12}")
         for name, entry in report["variants"].items():
