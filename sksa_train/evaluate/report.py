@@ -22,7 +22,7 @@ from sksa_train.data.tokenizer import Encoder, load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.evaluate.pictures import draw_report
 from sksa_train.evaluate.scoring import Scorer, Scores
-from sksa_train.evaluate.texts import NEEDLES, Question, hide_numbers, stretches
+from sksa_train.evaluate.texts import NEEDLES, Question, hide_numbers, longest_length, stretches
 from sksa_train.evaluate.variants import Variant, variants_of
 from sksa_train.hf.load import build_model
 from sksa_train.hf.sources import Source, open_source
@@ -114,7 +114,9 @@ class Texts:
             corpora |= {corpus.prefix if data.is_list else text: corpus for corpus in data.shares}
         read = partial(stretches, vocab_size=vocab_size, opening=Encoder(tokenizer).opening if tokenizer else ())
 
-        self.seq_len = settings.seq_len or max(2, min(longest, *(int(x.lengths.max()) for x in corpora.values())))
+        self.seq_len = settings.seq_len or max(
+            2, min(longest_length(x, settings.samples, longest) for x in corpora.values())
+        )
         if (asked := max((self.seq_len, *settings.retrieval_lengths))) > longest:
             raise UserError(f"a length of {asked} is past the model's max_position_embeddings ({longest})")
         self.samples = {text: read(x, self.seq_len, settings.samples) for text, x in corpora.items()}

@@ -1,5 +1,6 @@
 """What an evaluation reads: stretches of long documents, and the same with numbers hidden in them."""
 
+from bisect import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,11 @@ from sksa_train.errors import UserError
 
 NEEDLES = {"single_key": 1, "multi_key": 4}
 _NAMES = ("apple", "river", "tiger", "window", "garden", "silver", "doctor", "winter", "castle", "pencil", "ocean")
+
+
+def longest_length(corpus: Corpus, count: int, limit: int) -> int:
+    """The greatest length up to `limit` of which the corpus has `count` stretches."""
+    return bisect(range(1, limit + 1), False, key=lambda length: bool((corpus.lengths // length).sum() < count))
 
 
 def stretches(corpus: Corpus, length: int, count: int, vocab_size: int, opening: Sequence[int]) -> list[np.ndarray]:

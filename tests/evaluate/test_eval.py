@@ -17,7 +17,7 @@ from sksa_train.errors import UserError
 from sksa_train.evaluate import report as report_module
 from sksa_train.evaluate.report import Settings, evaluate
 from sksa_train.evaluate.scoring import Scorer
-from sksa_train.evaluate.texts import hide_numbers, stretches
+from sksa_train.evaluate.texts import hide_numbers, longest_length, stretches
 from tests.train.jobs import EVERY_KIND, run, torchrun, train_here, write_random_corpus
 
 pytestmark = pytest.mark.xdist_group("eval")
@@ -157,6 +157,7 @@ def test_a_question_has_one_answer_at_its_depth(depth, n_needles):
 def test_stretches_are_spread_over_the_long_documents(tmp_path):
     write_corpus(tmp_path / "c", np.split(np.arange(100), [25, 30, 90]), 100)
     corpus = Corpus(str(tmp_path / "c"))
+    assert [longest_length(corpus, count, 50) for count in (1, 2, 3, 4, 101)] == [50, 30, 25, 20, 0]
     assert [x[0] for x in stretches(corpus, 20, 9, 100, ())] == [0, 30, 50, 70]
     assert [x.tolist() for x in stretches(corpus, 20, 2, 100, [7])] == [[7, *range(31, 50)], [7, *range(71, 90)]]
 

@@ -15,7 +15,7 @@ def eval(
         list[str] | None, Option(metavar="PREFIX", help="A held-out corpus; repeat for more. By default built-in code.")
     ] = None,
     output: Annotated[Path, Option(help="The folder for report.json and the pictures.")] = Path("eval"),
-    seq_len: Annotated[int | None, Option(min=2, help="By default the most that the model and the data allow.")] = None,
+    seq_len: Annotated[int | None, Option(min=2, help="By default the longest that gives enough samples.")] = None,
     samples: Annotated[int, Option(min=1, help="Stretches of text per corpus.")] = 8,
     baseline: Annotated[str | None, Option(help="A model to compare with, such as the one that was converted.")] = None,
     budget: Annotated[list[int] | None, Option(min=1, help="Also try this budget; repeat for a sweep.")] = None,
