@@ -19,6 +19,7 @@ from sksa_train.ops import launch
 _TESTS = {
     "offsets past 2^31": ["tests/ops/test_offsets.py"],  # one at a time: each takes much of the memory
     "bf16": ["-n4", "-k", "bfloat16 and triton", *(f"tests/ops/test_{x}.py" for x in ("attention", "kl", "select"))],
+    "whole models": ["-n4", "-k", "triton or kernels", "tests/hf/test_conformance.py", "tests/model/test_cache.py"],
     "slabs": ["-n4", "tests/ops/test_slabs.py"],
     "start-of-run check": ["-n2", "tests/train/test_kernel_check.py"],
 }

@@ -22,10 +22,12 @@ def load_tokenizer(name: str) -> Any:
     import transformers
 
     if name == BYTES:
-        # With no merges and no characters in the vocabulary, every character falls back to its bytes.
-        model = tokenizers.models.BPE({f"<0x{byte:02X}>": byte for byte in range(BYTE_EOS)}, [], byte_fallback=True)
-        backend = tokenizers.Tokenizer(model)
-        backend.decoder = tokenizers.decoders.ByteFallback()
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        # Byte-level BPE with no merges, where a token's id is its byte.
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: byte for byte, c in bytes_to_unicode().items()}, []))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
         options = {"eos_token": "<|endoftext|>", "name_or_path": BYTES}
         return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options)
     try:

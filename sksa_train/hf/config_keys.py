@@ -3,6 +3,8 @@
 MODEL_TYPE = "sksa"
 VERSION_KEY = "sksa_format_version"
 FORMAT_VERSION = 1
+# KSA tells a Full layer by a window that spans the length, so raising the length would change its kind.
+WINDOWED_KEY = "summary_windowed_layers"
 
 BACKBONE_KEYS = (
     "vocab_size",

@@ -25,12 +25,14 @@ class SksaConfig(PreTrainedConfig):
         self.use_cache = keys.get("use_cache", True)
         scaling = {"rope_type" if key == "type" else key: value for key, value in (scaling or {}).items()}
         self.rope_parameters = stated | scaling
+        self._trained_theta = self.rope_parameters.get("rope_theta")  # overriding the scaling must not drop it
         self.vocab_size = keys.get("truncate_predict_nums", keys.get("vocab_size"))
 
     def to_dict(self) -> dict[str, Any]:
         keys = super().to_dict()
         rope = dict(keys.pop("rope_parameters"))
-        keys["rope_theta"] = rope.pop("rope_theta", None)
+        trained_theta = keys.pop("_trained_theta")
+        keys.setdefault("rope_theta", rope.pop("rope_theta", None) or trained_theta)
         if rope != {"rope_type": "default"}:
             keys["rope_scaling"] = rope
         if keys.get("use_summary_attention"):

@@ -39,6 +39,10 @@ def export_model(
     out = out.resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists; remove it or name another folder")
+    if out == Path.cwd() or out.is_mount():
+        raise UserError(f"an export would take the place of {out} itself; name a new folder inside it")
+    if tokenizer is not None and len(tokenizer) > (size := source.config.vocab_size):
+        raise UserError(f"the tokenizer has {len(tokenizer)} tokens, but the model has {size}; use its own tokenizer")
     dtype = dtype or source.dtype
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +62,7 @@ def export_model(
 
 
 def _write_the_rest(source: Source, folder: Path, dtype: str, tokenizer: Any, for_ksa: bool, verify: bool) -> None:
-    config, inherited = source.config, _inherited_generation_config(source)
+    config, inherited = source.config, inherited_generation_config(source)
     stated = source.file if isinstance(source, HuggingFaceSource) else {}
     keys = (f"{kind}_token_id" for kind in ("bos", "eos", "pad"))
     special = {key: getattr(tokenizer, key) if tokenizer is not None else stated.get(key) for key in keys}
@@ -73,7 +77,7 @@ def _write_the_rest(source: Source, folder: Path, dtype: str, tokenizer: Any, fo
     (folder / "README.md").write_text(model_card(config, n_parameters, dtype, for_ksa, verify))
 
 
-def _inherited_generation_config(source: Source) -> dict[str, Any]:
+def inherited_generation_config(source: Source) -> dict[str, Any]:
     """A Hugging Face model keeps its stop tokens and sampling defaults."""
     if not isinstance(source, HuggingFaceSource):
         return {}

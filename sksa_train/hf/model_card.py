@@ -25,7 +25,7 @@ model = AutoModelForCausalLM.from_pretrained(folder{trust})
 ```"""
     if trust:
         loading += "\n\nIt needs torch, transformers, safetensors and einops. On a GPU it uses Triton."
-    runtimes = "\n".join(f"- {line}" for line in describe_runtimes(config))
+    runtimes = "\n".join(f"- {line}" for line in describe_runtimes(config, for_ksa))
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation

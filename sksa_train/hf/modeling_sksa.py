@@ -55,6 +55,20 @@ class _StoredDecoder(Decoder):
         return self.embed_tokens(torch.full((1,), self.config.vocab_size, device=device))
 
 
+def _refuse_packing(mask: Tensor | None, position_ids: Tensor | None) -> None:
+    if mask is not None and mask.dim() != 2:
+        return  # refused with its shape by the decoder
+    if mask is not None and (mask > 1).any():
+        raise ValueError("attention_mask must hold 0 and 1; give each document a row of its own")
+    if position_ids is not None and (length := position_ids.shape[-1]) > 1:
+        restarts = position_ids.diff() != 1
+        if mask is not None:
+            real = mask[:, -length:].bool()
+            restarts = restarts & real[:, 1:] & real[:, :-1]
+        if restarts.any():
+            raise ValueError("position_ids must be consecutive; give each document a row of its own")
+
+
 class SksaForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = SksaConfig
     base_model_prefix = "model"
@@ -94,6 +108,7 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         return_routes: bool = False,
         return_dict: bool | None = None,
+        backend: str = "auto",
         **kwargs: Any,
     ) -> Any:
         """Positions count a sequence's unmasked tokens, so padding on either side changes nothing."""
@@ -102,8 +117,9 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
                 raise ValueError(f"{name} is not supported")
         if input_ids is None:
             raise ValueError("input_ids is required")
-        if attention_mask is None and position_ids is not None and (position_ids.diff() != 1).any():
-            raise ValueError("position_ids must be consecutive; give each document a row of its own")
+        _refuse_packing(attention_mask, position_ids)
+        if len(set(getattr(self, "hf_device_map", {}).values()) - {"cpu", "disk"}) > 1:
+            raise ValueError("a device_map over several GPUs is not supported; load the model on one")
         cache = past_key_values if cache is None else cache
         if not isinstance(cache, SksaCache):
             if cache is not None:
@@ -113,7 +129,8 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
             cache = SksaCache() if use_cache else None
 
         keep = logits_to_keep if isinstance(logits_to_keep, int) else 0
-        hidden, routes = self.model.read(input_ids, attention_mask, cache, keep, return_routes)
+        with torch.autocast(input_ids.device.type, enabled=False):  # the model computes in its own dtype
+            hidden, routes = self.model.read(input_ids, attention_mask, cache, keep, return_routes, backend=backend)
         if isinstance(logits_to_keep, Tensor):
             hidden = hidden[:, logits_to_keep]
         vocab_size = self.config.vocab_size

@@ -16,6 +16,7 @@ from sksa_train.hf.config_keys import (
     MODEL_TYPE,
     SKSA_KEYS,
     VERSION_KEY,
+    WINDOWED_KEY,
 )
 from sksa_train.model.config import ConfigError, ModelConfig, RopeConfig
 from sksa_train.model.patterns import MAX_LAYERS, expand
@@ -147,7 +148,8 @@ def _read_summary_layers(given: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError(f"summary_meta_pool_mass_correction {correction!r} is not supported")
     windows = _pattern(given, "summary_sliding_chunk_num", given["summary_sliding_chunk_num"])
     summary = {"chunk_size": chunk, "window_chunks": windows, "mix_coeff": given.get("mix_coeff", 0.0)}
-    kinds = ["full" if window * chunk >= given["max_position_embeddings"] else "ksa" for window in windows]
+    short = [index for index, window in enumerate(windows) if window * chunk < given["max_position_embeddings"]]
+    kinds = ["ksa" if index in given.get(WINDOWED_KEY, short) else "full" for index in range(len(windows))]
     if pooling != "none":
         groups = _pattern(given, "summary_meta_pool_group_size", 0)
         kinds = ["cksa" if group > 1 else kind for kind, group in zip(kinds, groups, strict=True)]

@@ -18,8 +18,14 @@ def loadable_by(config: ModelConfig) -> dict[str, str | None]:
     }
 
 
-def describe_runtimes(config: ModelConfig) -> list[str]:
-    return [f"{name}: {f'no, {reason}' if reason else 'yes'}" for name, reason in loadable_by(config).items()]
+def describe_runtimes(config: ModelConfig, for_ksa: bool = False) -> list[str]:
+    reasons = loadable_by(config)
+    if for_ksa:
+        reasons[TRANSFORMERS] = (
+            "not until KSA's Python files are copied in; without `trust_remote_code` it then still runs stock Qwen3, "
+            "which computes something else"
+        )
+    return [f"{name}: {f'no, {reason}' if reason else 'yes'}" for name, reason in reasons.items()]
 
 
 def _ksa_obstacles(config: ModelConfig) -> Iterator[str]:

@@ -10,6 +10,7 @@ from sksa_train.hf.config_keys import (
     MODEL_TYPE,
     SKSA_KEYS,
     VERSION_KEY,
+    WINDOWED_KEY,
 )
 from sksa_train.hf.shipping import AUTO_MAP
 from sksa_train.model.config import ModelConfig, RopeConfig
@@ -70,7 +71,9 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
 def write_ksa_config(config: ModelConfig) -> dict[str, Any]:
     """Exactly the keys of KSA's runtime, for a model that it can run."""
     file = {
-        key: value for key, value in write_config(config).items() if key not in ("qk_norm", "mlp_bias", VERSION_KEY)
+        key: value
+        for key, value in write_config(config).items()
+        if key not in ("qk_norm", "mlp_bias", VERSION_KEY, WINDOWED_KEY)
     }
     if "sksa" in config.kinds:
         file |= {"sksa_indexer_teacher_query_block_size": 32, "sksa_indexer_distill_attention": False}
@@ -115,6 +118,7 @@ def _summary_keys(config: ModelConfig) -> dict[str, Any]:
         "summary_partial_chunk_policy": "defer",
         "summary_layer_freq": [1] * len(layers),
         "summary_sliding_chunk_num": [everything if x.window_chunks is None else x.window_chunks for x in layers],
+        WINDOWED_KEY: [index for index, layer in enumerate(layers) if layer.window_chunks is not None],
         "summary_independent_qk_norm": False,
         "summary_independent_attention_layernorm": False,
         "summary_meta_pool_mode": summary.pooling if pools else "none",

@@ -28,6 +28,7 @@ class Cache:
         self.lengths = np.zeros(0, dtype=np.int64)
         self.columns = 0  # of `input_ids` so far, padding included
         self.reserved = 0  # tokens per sequence
+        self.sparse: bool | None = None  # dense passes store no index keys
         self.stores: dict[tuple[Stream, ...], Store] = {}
         self._shared = np.zeros((0, 0), dtype=np.int64)  # leading tokens that two beams have from one ancestor
 

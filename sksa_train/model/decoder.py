@@ -88,7 +88,11 @@ class Decoder(nn.Module):
         (batch, length), chunk, device = input_ids.shape, self.config.chunk_size, input_ids.device
         real = _real_tokens(attention_mask, batch, length)
         piece, first_kept = length, max(0, length - keep) if keep else 0
+        sparse = self.config.sparse if sparse is None else sparse
         if cache is not None:
+            if cache.sparse not in (None, sparse):
+                raise ValueError(f"this cache was filled with sparse={cache.sparse}; keep that, or start a new one")
+            cache.sparse = sparse
             cache.reserve(real.sum(1), chunk)
             cache.columns += length
             if not torch.is_grad_enabled():
@@ -98,7 +102,7 @@ class Decoder(nn.Module):
             here, notes = real[:, start : start + piece], self.new_notes()
             view = View(here.sum(1), chunk, device) if cache is None else cache.advance(here.sum(1), chunk, device)
             rows = _BatchRows(view, here)
-            run = Pass(view, backend, self.config.sparse if sparse is None else sparse)
+            run = Pass(view, backend, sparse)
             hidden, _ = self(rows.pack(input_ids[:, start : start + piece]), run, notes)
             routes = {index: x.routes for index, x in enumerate(notes) if return_routes and x.routes is not None}
             if start + piece > first_kept:

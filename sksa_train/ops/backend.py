@@ -1,5 +1,6 @@
 """The choice between the Triton kernels and their PyTorch twins."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache, wraps
 from importlib.util import find_spec
@@ -26,6 +27,9 @@ def resolve_backend(backend: str, device: torch.device) -> str:
         raise ValueError(f"backend is {backend!r}; use 'auto', 'triton' or 'torch'")
     if backend != "auto":
         return backend
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        warnings.warn("this GPU is too old for the Triton kernels, so attention runs slowly on the CPU", stacklevel=1)
+        return "torch"
     return "triton" if device.type in ("cuda", "meta") and find_spec("triton") else "torch"
 
 

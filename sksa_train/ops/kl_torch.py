@@ -62,6 +62,7 @@ def pooled_teacher(teacher: Teacher, rows: slice, blocks: Tensor, mask: Tensor, 
     return pooled.masked_fill_(mask < 0, 0)
 
 
+@torch.autocast("cpu", enabled=False)
 def kl_and_gradients(
     teacher: Teacher, indexer: Indexer, candidates: Candidates, routes: Tensor | None
 ) -> tuple[Tensor, ...]:

@@ -50,6 +50,7 @@ def _top_ids(scores: np.ndarray, top_k: int) -> np.ndarray:
     return found.reshape(n_rows, top_k) - np.arange(n_rows)[:, None] * width
 
 
+@torch.autocast("cpu", enabled=False)
 def select_blocks(indexer: Indexer, candidates: Candidates, top_k: int, sinks: int) -> Tensor:
     ids = torch.arange(top_k, dtype=torch.int32)
     routes = torch.where(ids < candidates.counts[:, None], ids, -1)

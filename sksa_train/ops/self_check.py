@@ -85,7 +85,7 @@ class SelfCheck:
         self._compare(name, run, (visibility,), (grad, query, key, value))
 
     def selection(self, index: IndexShape) -> None:
-        (query, key, weight), candidates = self._indexer(index)
+        (query, key, weight), candidates = self._indexer(index, 9)  # enough for the top-k kernel's scans to loop
 
         def run(backend: str, candidates: Candidates, weight: Tensor, q: Tensor, k: Tensor) -> dict[str, Tensor]:
             return {"routes": select_routes(Indexer(q, k, weight), candidates, index.top_k, index.sinks, backend)}
@@ -112,9 +112,9 @@ class SelfCheck:
     def _normal(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self.generator).to(self.dtype).float()
 
-    def _indexer(self, index: IndexShape) -> tuple[Indexer, Candidates]:
+    def _indexer(self, index: IndexShape, blocks_per_route: float = 1.25) -> tuple[Indexer, Candidates]:
         """Small integers and a power of two make every score exact, so that both sides choose alike."""
-        n_blocks = index.top_k * 5 // 4 + 40
+        n_blocks = int(index.top_k * blocks_per_route) + 40
         query, key = (self._normal(*size, index.dim).round() for size in ((_ROWS, index.heads), (n_blocks,)))
         scale = 2.0 ** -math.ceil(math.log2(index.heads * index.dim) / 2)
         weight = (self._normal(_ROWS, index.heads).round() + 0.5) * scale

@@ -98,3 +98,26 @@ def test_what_would_be_ignored_is_refused(model):
             model(ids, **options)
     with pytest.raises(ValueError, match="assisted"):
         model.generate(ids, prompt_lookup_num_tokens=2, **GREEDY)
+
+
+def test_overrides_for_a_longer_context_keep_the_trained_model(model, reference):
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    longer = SksaForCausalLM.from_pretrained(model.name_or_path, rope_scaling=scaling, max_position_embeddings=2**20)
+    config = longer.model.config
+    assert (config.rope.theta, config.rope.factor) == (reference.config.rope.theta, 4)
+    assert [x.window_chunks for x in config.layer_specs] == [x.window_chunks for x in reference.config.layer_specs]
+
+
+def test_packed_documents_are_refused_with_a_mask_too(model):
+    ids, ones = random_ids(1, 8), torch.ones(1, 8, dtype=torch.long)
+    with pytest.raises(ValueError, match="position_ids must be consecutive"):
+        model(ids, attention_mask=ones, position_ids=torch.arange(8)[None] % 4)
+    with pytest.raises(ValueError, match="attention_mask must hold 0 and 1"):
+        model(ids, attention_mask=ones + (torch.arange(8) > 3))
+
+
+def test_autocast_changes_no_route(model):
+    ids = random_ids(1, 120)
+    with torch.autocast("cpu"):
+        routes = model(ids, return_routes=True).routes
+    torch.testing.assert_close(routes, model(ids, return_routes=True).routes)

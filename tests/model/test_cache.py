@@ -65,11 +65,19 @@ def test_any_split_of_a_padded_batch_gives_each_sequence_its_whole_forward(varia
         assert_close({layer: x[row, real][None] for layer, x in routes.items()}, whole.routes)
 
 
-def test_the_kernels_continue_a_cache():
+@pytest.mark.parametrize("backend", ["triton", "auto"])
+def test_the_kernels_continue_a_cache(backend):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, ids = random_model(layers=["cksa", "sksa"], num_hidden_layers=2), random_ids(2, 48)
     expected = model(ids).logits
-    assert_close(in_pieces(model.to(device), ids.to(device), [37, 10, 1], backend="triton")[0].cpu(), expected)
+    assert_close(in_pieces(model.to(device), ids.to(device), [37, 8, 1, 1, 1], backend=backend)[0].cpu(), expected)
+
+
+def test_a_dense_cache_is_not_continued_sparsely():
+    model, cache = random_model(), Cache()
+    model(random_ids(1, 9), cache=cache, sparse=False)
+    with pytest.raises(ValueError, match="filled with sparse=False"):
+        model(random_ids(1, 1), cache=cache)
 
 
 def test_reordered_sequences_continue_their_sources():

@@ -43,4 +43,4 @@ def export(
     print(f"export: {out}" + (", with the source's logits and routes" if verify else ", not verified"))
     if not name:
         print("it has no tokenizer, because the source has none; --tokenizer adds one")
-    print("runtimes that can load this model:", *describe_runtimes(opened.config), sep="\n  ")
+    print("runtimes that can load this model:", *describe_runtimes(opened.config, target == Target.ksa), sep="\n  ")

@@ -29,6 +29,7 @@ def generate(
 
     from sksa_train.data.tokenizer import load_tokenizer
     from sksa_train.evaluate.generation import Sampling, continue_prompt
+    from sksa_train.hf.export import inherited_generation_config
     from sksa_train.hf.load import build_model
     from sksa_train.hf.sources import open_source
 
@@ -48,9 +49,10 @@ def generate(
         device, group = join_job(), dist.group.WORLD
     model = build_model(opened, torch.float32 if device.type == "cpu" else opened.dtype, device)
     streamer = TextStreamer(codec) if group is None or group.rank() == 0 else None
-    sampling = Sampling(temperature, top_p, seed)
+    sampling, stated = Sampling(temperature, top_p, seed), inherited_generation_config(opened).get("eos_token_id")
+    stops = {codec.eos_token_id, *(stated if isinstance(stated, list) else [stated])}
     for token in continue_prompt(model, torch.tensor(ids, device=device), min(room, max_new_tokens), sampling, group):
-        if token == codec.eos_token_id:
+        if token in stops:
             break
         if streamer:
             streamer.put(torch.tensor([token]))
@@ -64,17 +66,19 @@ def generate(
 
 
 def _prompt_ids(codec: Any, text: str, longest: int) -> list[int]:
-    """As training reads a document: no token is added, and text that spells a special one stays text."""
+    """As training reads a document, without its EOS."""
+    from sksa_train.data.tokenizer import Encoder
+
+    if not text:
+        raise UserError("the prompt is empty")
     # The start of a far too long text is enough to refuse it.
     for part in dict.fromkeys((text[: 16 * longest], text)):
-        ids = codec(part, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+        ids = Encoder(codec)([part])[0][:-1].tolist()
         if len(ids) >= longest:
             raise UserError(
                 f"the prompt has {'' if part == text else 'over '}{len(ids)} tokens, and the model takes {longest} "
                 "with those that it generates; shorten the prompt"
             )
-    if not ids:
-        raise UserError("the prompt is empty")
     return ids
 
 
