@@ -26,17 +26,17 @@ model:
   sksa: {budget: 64, local_window: 32, heads: 4, head_dim: 32, query_rank: 64, rope_dim: 16}
 
 stages:
-  - {name: pretrain, steps: 400, lr: 4.0e-3, warmup: 20, decay: 100, min_lr: 1.0e-3}
+  - {name: pretrain, steps: 200, lr: 4.0e-3, warmup: 20, decay: 60, min_lr: 1.0e-3}
   - name: warmup
     train: [indexer]
     losses: {kl: 1}
-    steps: 120
+    steps: 60
     lr: 5.0e-3
     warmup: 5
   - name: sparse
     attention: sparse
     losses: {lm: 1, kl: 1}
-    steps: 120
+    steps: 60
     lr: 1.0e-3
     warmup: 10
-    decay: 80
+    decay: 40

@@ -107,7 +107,7 @@ def test_ranks_give_the_result_of_one_and_judge_answers_as_greedy_decoding_does(
     model, tokens = sksa_train.load_model(folder / "mixed"), samples(folder)[0, :62]
     assert model.config.summary.mix_coeff > 0
     for _ in range(20):  # long enough to lie on both ranks
-        tokens = torch.cat([tokens, model(tokens[None]).logits[0, -1:].argmax(1)])
+        tokens = torch.cat([tokens, model(tokens[None], sparse=True).logits[0, -1:].argmax(1)])
     prompt, answer = tokens[:62].tolist(), tokens[62:].tolist()
     spoilt = [*answer[:-1], (answer[-1] + 1) % 257]
     (tmp_path / "questions").write_text(json.dumps([[prompt, answer, True], [prompt, spoilt, False]]))
