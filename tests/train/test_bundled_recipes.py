@@ -29,7 +29,8 @@ SMALL = [
     *(
         "seq_len=64",
         "batch_size=1",
-        "micro_batch_size=1", "parallel.cp=1",
+        "micro_batch_size=1",
+        "parallel.cp=1",
         "tokenizer=null",
         "dtype=float32",
         "eval.samples=1",
