@@ -63,6 +63,9 @@ def starting_value(name: str, shape: torch.Size, config: ModelConfig, seed: int,
         # S-KSA: nearly flat attention over "values" that are the backbone's keys gives a block's mean key.
         case "chunk_v_proj":
             value = copy_of("k", kv_heads, torch.arange(dim))
+        case "head_weight_proj":
+            # With the wrong sign, the quickest way to lower the KL would be to push every ReLU below 0 for good.
+            value.zero_()
         case "chunk_q_norm":
             value *= _RANDOM_KEY_GAIN
         case "key_proj":

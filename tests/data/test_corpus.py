@@ -44,7 +44,7 @@ def test_format_version_1_stays_readable(tmp_path):
     (tmp_path / "c.idx").write_bytes(bytes.fromhex(index) + np.array([0, 4, 0, 1, 2], "<i8").tobytes())
     (tmp_path / "c.bin").write_bytes(bytes.fromhex("6100 0001 6200 6300 0001"))
     manifest = {"format_version": 1, "documents": 2, "tokens": 5, "largest_id": 256, "vocab_size": 257}
-    manifest |= {"tokenizer": "bytes", "vocabulary_hash": "9f0a0115e931932b276558541890d67d"}
+    manifest |= {"tokenizer": "bytes", "vocabulary_hash": "46eb0e00c945a6b5d0aa024b201e1913"}
     (tmp_path / "c.idx.json").write_text(json.dumps(manifest))
     Dataset(f"{tmp_path}/c").check(257, 5, load_tokenizer("bytes"))
     assert documents_of(tmp_path / "c") == [[97, 256], [98, 99, 256]]

@@ -144,7 +144,8 @@ def test_an_indexer_that_starts_from_the_backbone_scores_content_as_its_layer_do
             torch.randn(90, 32, generator=torch.Generator().manual_seed(0)),
             layer.get_submodule("sksa_indexer" if kind == "sksa" else "indexer"),
         )
-        query, key, _ = module(Backbone(x[:80], x[80:], x, x, x), View([80], 8, CPU))
+        query, key, weight = module(Backbone(x[:80], x[80:], x, x, x), View([80], 8, CPU))
+        assert weight.any() != ((kind, start) == ("sksa", "backbone"))
         slow = [4, 5, 6, 7, 12, 13, 14, 15]
         q = (layer.q_proj(x[:80]).view(80, 2, 2, 16) * layer.q_norm.weight).sum(2)[..., slow]
         k = (layer.k_proj(x[:80]).view(-1, own.block_size, 2, 16) * layer.k_norm.weight).mean(1)[..., slow]
