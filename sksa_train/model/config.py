@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 from sksa_train.model.patterns import MAX_LAYERS, Pattern, expand
 
 LayerKind = Literal["dense", "full", "ksa", "cksa", "sksa", "dsa"]
+MAX_EXPERTS = 4096
 MAX_HEAD_DIM = 256
 MAX_POSITIONS = 2**24  # fp32 holds every position up to here
 
@@ -188,11 +189,34 @@ class DsaConfig(IndexerConfig):
     teacher_pooling: ClassVar[str] = "max"
 
 
+@dataclass(frozen=True, kw_only=True)
+class MoeConfig(Section):
+    experts: int = 0
+    """Experts per layer; 0 for a model with none."""
+    top_k: int = 2
+    """How many of them each row goes through."""
+    intermediate_size: int = 0
+    """The width of each expert."""
+    renormalize: bool = True
+    """Scale the chosen experts' probabilities to add up to 1."""
+    layers: Pattern = 1
+    """Per layer, 1 for experts and 0 for a dense MLP."""
+
+    def __post_init__(self) -> None:
+        self._require(0 <= self.experts <= MAX_EXPERTS, "experts", f"use 0 to {MAX_EXPERTS}")
+        if self.experts:
+            self._require_positive("intermediate_size")
+            self._require(0 < self.top_k <= self.experts, "top_k", f"use 1 to the number of experts ({self.experts})")
+        else:
+            self._require(not self.intermediate_size, "intermediate_size", "set `experts` too, or leave it at 0")
+
+
 class Layer(NamedTuple):
     kind: LayerKind
     window_chunks: int | None  # None where a layer can reach all text
     group_size: int  # 1 where a layer pools nothing
     indexer: SksaConfig | DsaConfig | None
+    has_experts: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,7 +226,7 @@ class ModelConfig(Section):
     hidden_size: int
     """The width of the residual stream."""
     intermediate_size: int
-    """The width of the MLP."""
+    """The width of a dense MLP."""
     num_hidden_layers: int
     """The depth."""
     num_attention_heads: int
@@ -222,7 +246,7 @@ class ModelConfig(Section):
     attention_bias: bool = False
     """Biases on the attention projections."""
     mlp_bias: bool = False
-    """Biases on the MLP projections."""
+    """Biases on a dense MLP's projections."""
     tie_word_embeddings: bool = False
     """The head is the embedding table."""
     rms_norm_eps: float = 1e-6
@@ -233,6 +257,7 @@ class ModelConfig(Section):
     summary: SummaryConfig = field(default_factory=SummaryConfig)
     sksa: SksaConfig = field(default_factory=SksaConfig)
     dsa: DsaConfig = field(default_factory=DsaConfig)
+    moe: MoeConfig = field(default_factory=MoeConfig)
 
     def __post_init__(self) -> None:
         self._require_positive("vocab_size", "hidden_size", "intermediate_size", "rms_norm_eps", "initializer_range")
@@ -269,8 +294,9 @@ class ModelConfig(Section):
         kinds = self._per_layer("layers", self.layers)
         windows = self._per_layer("summary.window_chunks", self.summary.window_chunks)
         groups = self._per_layer("summary.group_size", self.summary.group_size)
+        mixtures = self._per_layer("moe.layers", self.moe.layers)
         specs = []
-        for index, (kind, window, group) in enumerate(zip(kinds, windows, groups, strict=True)):
+        for index, (kind, window, group, mixture) in enumerate(zip(kinds, windows, groups, mixtures, strict=True)):
             if kind not in get_args(LayerKind):
                 raise ConfigError("layers", f"names the kind {kind!r}; use {', '.join(get_args(LayerKind))}")
             windowed, pooled = kind in ("ksa", "cksa"), kind == "cksa"
@@ -278,8 +304,11 @@ class ModelConfig(Section):
                 raise ConfigError("summary.window_chunks", f"is {window!r} in layer {index}; use 0 or more")
             if pooled and not (isinstance(group, int) and group > 1):
                 raise ConfigError("summary.group_size", f"is {group!r} in C-KSA layer {index}; use 2 or more")
+            if mixture not in (0, 1):
+                raise ConfigError("moe.layers", f"is {mixture!r} in layer {index}; use 1 for experts, or 0")
             indexer = self.sksa if kind == "sksa" else self.dsa if kind == "dsa" else None
-            specs.append(Layer(kind, window if windowed else None, group if pooled else 1, indexer))
+            has_experts = bool(mixture and self.moe.experts)
+            specs.append(Layer(kind, window if windowed else None, group if pooled else 1, indexer, has_experts))
         return tuple(specs)
 
     @cached_property
@@ -299,3 +328,7 @@ class ModelConfig(Section):
     @property
     def indexers(self) -> dict[int, SksaConfig | DsaConfig]:
         return {index: layer.indexer for index, layer in enumerate(self.layer_specs) if layer.indexer}
+
+    @property
+    def expert_layers(self) -> tuple[int, ...]:
+        return tuple(index for index, layer in enumerate(self.layer_specs) if layer.has_experts)

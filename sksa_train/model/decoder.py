@@ -1,4 +1,4 @@
-"""The Qwen3- and Llama-style decoder. Parameters have the names that they have in an export."""
+"""The decoder of Qwen3, Llama and their mixtures of experts. Parameters are named as in an export."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +14,7 @@ from sksa_train.model.attention import build_attention
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import Layer, ModelConfig
 from sksa_train.model.mlp import MLP
+from sksa_train.model.moe import MixtureOfExperts
 from sksa_train.model.norms import ResidualNorm, RMSNorm
 from sksa_train.model.parts import Parts
 from sksa_train.model.passes import Losses, Notes, Pass
@@ -31,12 +32,12 @@ class DecoderLayer(nn.Module):
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = build_attention(config, layer, parts)
         self.post_attention_layernorm = ResidualNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = MLP(config, parts)
+        self.mlp = (MixtureOfExperts if layer.has_experts else MLP)(config, parts)
 
     def forward(self, hidden: Tensor, run: Pass, notes: Notes) -> tuple[Tensor, Losses]:
         update, losses = self.self_attn(self.input_layernorm(hidden), run, notes)
         hidden, normed = self.post_attention_layernorm(hidden, update)
-        return hidden + self.mlp(normed), losses
+        return hidden + self.mlp(normed, run, notes, losses), losses
 
 
 class Decoder(nn.Module):

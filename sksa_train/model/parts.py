@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from sksa_train.model.experts import Experts
 from sksa_train.ops.matmul import linear
 
 
@@ -35,6 +36,10 @@ class Parts:
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
         """Its `weight` holds this rank's rows, the last ranks' padded to the same number."""
         return Embedding(vocab_size, width)
+
+    def experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
+        """Each expert's columns are split. Inputs must have passed through `enter`, and the output needs `sum`."""
+        return Experts(count, hidden_size, intermediate_size)
 
     def split(self, parameter: nn.Parameter, dim: int) -> nn.Parameter:
         """Declare that a parameter is this rank's slice along `dim`."""

@@ -1,6 +1,7 @@
 """What one forward pass is asked to do, and what each layer notes down on the way."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -21,6 +22,7 @@ class Pass:
     kl: bool = False
     diagnose: bool = False
     compress_loss: bool = False
+    samples: Tensor | None = None  # asks for the balance loss. [samples, text rows]: 1 at a sample's real rows
 
 
 @dataclass
@@ -32,7 +34,11 @@ class Notes:
     kl: LossWithGradients | None = None
     route_quality: Tensor | None = None
     dense_output: Tensor | None = None  # the attention output of the teacher's pass, after `o_proj`
+    experts: Tensor | None = None  # int64 [rows, top_k]
+    dispatch: Any = None  # how rows get to those experts
+    expert_load: Tensor | None = None  # [experts]: how many of this rank's real text rows chose each
+    expert_shares: Tensor | None = None  # [samples, experts]: of a whole sample's choices
 
 
-# Sums over this rank's real text rows, by name: "kl", "compress", "distill_attention".
+# Sums over this rank's real text rows, by name: "kl", "compress", "distill_attention", "balance".
 Losses = dict[str, Tensor]

@@ -121,6 +121,10 @@ class View:
         """This view's text rows of an array over the unpadded tokens of all documents."""
         return self.tensor(np.where(self.is_real, per_token[self.token_index], padding), torch.int64)
 
+    def sum_over_shards(self, x: Tensor) -> Tensor:
+        """Over all the views of these documents, without a gradient."""
+        return x
+
     def produced(self, unit: int) -> tuple[np.ndarray, np.ndarray]:
         """Run and index of the items that these rows make. All but tokens are made when a chunk ends."""
         document, start, stop = self.runs

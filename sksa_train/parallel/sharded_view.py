@@ -27,6 +27,11 @@ class ShardedView(View):
         self.is_mine = self.run_rank == group.rank()
         super().__init__(lengths, chunk_size, device, Runs(*(column[self.is_mine] for column in self.all_runs)))
 
+    def sum_over_shards(self, x: Tensor) -> Tensor:
+        total = x.detach().clone()
+        dist.all_reduce(total, group=self.group)
+        return total
+
     def _reach(self, stream: Stream) -> Reach:
         runs, me = self.all_runs, self.group.rank()
         owner = self.run_rank[runs.items(stream.unit)[0]]

@@ -39,7 +39,7 @@ class Reference:
     def __call__(self, tokens, sparse):
         """Logits, and per indexed layer its routes and the sum of its rows' KL."""
         config, chunk = self.config, self.config.chunk_size
-        self.text, self.summaries, self.positions = [], [], []
+        self.text, self.summaries, self.positions, self.routing = [], [], [], {}
         for t in range(len(tokens)):
             self.text.append(len(self.positions))
             self.positions.append(t)
@@ -58,11 +58,25 @@ class Reference:
                 routes[index], kl[index] = indexed
             hidden = hidden + self.linear("self_attn.o_proj", out.flatten(1))
             x = self.norm("post_attention_layernorm", hidden)
-            hidden = hidden + self.linear(
-                "mlp.down_proj", F.silu(self.linear("mlp.gate_proj", x)) * self.linear("mlp.up_proj", x)
-            )
+            hidden = hidden + (self.mixture(x, index) if layer.has_experts else self.mlp(x))
         self.prefix = ""
         return self.norm("model.norm", hidden[self.text]) @ self.weights.get("lm_head.weight", table).T, routes, kl
+
+    def mlp(self, x):
+        return self.linear("mlp.down_proj", F.silu(self.linear("mlp.gate_proj", x)) * self.linear("mlp.up_proj", x))
+
+    def mixture(self, x, index):
+        """Every expert on every row. Leaves the text rows' probabilities and choices in `routing`."""
+        moe, probabilities = self.config.moe, self.linear("mlp.gate", x).softmax(-1)
+        chosen = torch.zeros_like(probabilities)
+        for row, values in enumerate(probabilities.tolist()):
+            chosen[row, ops.top_ids(values, moe.top_k, 0)] = 1
+        self.routing[index] = probabilities[self.text], chosen[self.text]
+        weights = probabilities * chosen
+        weights = weights / weights.sum(-1, keepdim=True) if moe.renormalize else weights
+        gate, up = torch.einsum("th,egih->gtei", x, self.weights[f"{self.prefix}mlp.experts.gate_up_proj"])
+        down = self.weights[f"{self.prefix}mlp.experts.down_proj"]
+        return torch.einsum("te,tei,ehi->th", weights, F.silu(gate) * up, down)
 
     def attention(self, x, layer, sparse):
         text, summaries, chunk, size = self.text, self.summaries, self.config.chunk_size, layer.group_size

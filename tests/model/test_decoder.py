@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from sksa_train.model import attention, indexer_loss, view
-from sksa_train.model.config import DsaConfig, ModelConfig, RopeConfig, SksaConfig, SummaryConfig
+from sksa_train.model.config import DsaConfig, ModelConfig, MoeConfig, RopeConfig, SksaConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.parts import Parts
 from sksa_train.model.passes import Pass
@@ -50,6 +50,10 @@ CONFIGS = {
         BASE,
         layers=("full", "dsa", "ksa"),
         dsa=replace(BASE.dsa, rope_interleaved=True, local_window=4, sink_tokens=2),
+    ),
+    "experts": replace(BASE, moe=MoeConfig(experts=6, intermediate_size=12, layers=(1, 1, 0))),
+    "experts of an odd width, not renormalised": replace(
+        BASE, layers=("dsa", "dense", "dsa"), moe=MoeConfig(experts=5, top_k=3, intermediate_size=7, renormalize=False)
     ),
 }
 LENGTHS = [85, 1, 8, 43]
