@@ -2,7 +2,9 @@
 
 MODEL_TYPE = "sksa"
 VERSION_KEY = "sksa_format_version"
-FORMAT_VERSION = 1
+# An export states the lowest version that can hold it, so older releases read all that they can compute.
+FORMAT_VERSION = 2
+VERSION_WITHOUT_EXPERTS = 1
 # KSA tells a Full layer by a window that spans the length, so raising the length would change its kind.
 WINDOWED_KEY = "summary_windowed_layers"
 
@@ -22,6 +24,13 @@ BACKBONE_KEYS = (
     "rms_norm_eps",
     "initializer_range",
 )
+# Qwen3-MoE's, which our own type uses too.
+MOE_KEYS = {
+    "experts": "num_experts",
+    "top_k": "num_experts_per_tok",
+    "intermediate_size": "moe_intermediate_size",
+    "renormalize": "norm_topk_prob",
+}
 # KSA's format has these options; the model has one value of each.
 FIXED_SUMMARY_KEYS = {
     "summary_token_num": 1,

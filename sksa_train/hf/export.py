@@ -18,7 +18,8 @@ from sksa_train.hf.model_card import model_card
 from sksa_train.hf.runtimes import KSA, loadable_by
 from sksa_train.hf.shipping import ship_code
 from sksa_train.hf.sources import EMBEDDING, HEAD, SUMMARY_EMBEDDING, HuggingFaceSource, Source, stored_shapes
-from sksa_train.hf.write_config import export_obstacle, is_stock, write_config, write_ksa_config
+from sksa_train.hf.tensor_names import namings, stored_pieces
+from sksa_train.hf.write_config import export_obstacle, is_stock, model_type, write_config, write_ksa_config
 
 SHARD_BYTES = 2 * 2**30
 
@@ -124,15 +125,16 @@ def _pieces_of(name: str, tensor: Tensor, vocab_size: int) -> Iterator[Piece]:
 
 
 def _write_weights(source: Source, folder: Path, dtype: torch.dtype) -> None:
-    shapes = stored_shapes(source.config)
+    shapes, naming = stored_shapes(source.config), namings(model_type(source.config))[0]
     shards = list(_shards(shapes, dtype))
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         tensors = {name: torch.zeros(shapes[name], dtype=dtype) for name in names}
         source.fill(piece for item in tensors.items() for piece in _pieces_of(*item, source.config.vocab_size))
+        tensors = {x.name: x.data for item in tensors.items() for x in stored_pieces(Piece.whole(*item), naming)}
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         save_file(tensors, folder / file, {"format": "pt"})
-        weight_map |= dict.fromkeys(names, file)
+        weight_map |= dict.fromkeys(tensors, file)
         del tensors
     total = sum(torch.Size(shape).numel() for shape in shapes.values()) * dtype.itemsize
     _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map})

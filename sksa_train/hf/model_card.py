@@ -10,8 +10,8 @@ _KINDS = {"dense": "dense", "full": "Full", "ksa": "KSA", "cksa": "C-KSA", "sksa
 _FOR_KSA = """This folder is in the format of the KSA v2 runtime. Copy that runtime's Python files into it, and always
 load it with `trust_remote_code=True`: stock Qwen3 code would load the weights and compute something else."""
 _SAMPLE = """
-`verification/sample.safetensors` holds `input_ids`, and the fp32 `logits` and `routes.<layer>` that these weights give
-at its `positions`. A port to another engine can be checked against it.
+`verification/sample.safetensors` holds `input_ids`, and what these weights give in fp32 at its `positions`: the
+`logits`, and any `routes.<layer>` and `experts.<layer>`. A port to another engine can be checked against it.
 """
 
 
@@ -25,6 +25,9 @@ model = AutoModelForCausalLM.from_pretrained(folder{trust})
 ```"""
     if trust:
         loading += "\n\nIt needs torch, transformers, safetensors and einops. On a GPU it uses Triton."
+    experts, moe = "", config.moe
+    if config.expert_layers:
+        experts = f"\n- Experts: {moe.top_k} of {moe.experts} per token, in {len(config.expert_layers)} of the layers"
     runtimes = "\n".join(f"- {line}" for line in describe_runtimes(config, for_ksa))
     return f"""---
 library_name: transformers
@@ -34,7 +37,7 @@ pipeline_tag: text-generation
 # A causal language model exported by sksa-train
 
 - Parameters: {n_parameters:,}, in {dtype}
-- Layers: {", ".join(f"{count} {kind}" for kind, count in counts.items())}
+- Layers: {", ".join(f"{count} {kind}" for kind, count in counts.items())}{experts}
 - Longest sequence: {config.max_position_embeddings:,} tokens
 
 {_FOR_KSA if for_ksa else loading}

@@ -16,7 +16,7 @@ from sksa_train.model.parts import Embedding, Linear, Parts
 
 # transformers renamed it within version 5.
 CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
-_UNSUPPORTED = ("inputs_embeds", "output_attentions", "output_hidden_states")
+_UNSUPPORTED = ("inputs_embeds", "output_attentions", "output_hidden_states", "output_router_logits")
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""A `config.json` as a `ModelConfig`: stock Qwen3 and Llama, KSA's format, and our exports.
+"""A `config.json` as a `ModelConfig`: stock Qwen3, Llama, Qwen3-MoE and Mixtral, KSA's format, and our exports.
 
 What the model cannot compute is refused by name.
 """
@@ -14,23 +14,41 @@ from sksa_train.hf.config_keys import (
     FIXED_SUMMARY_KEYS,
     FORMAT_VERSION,
     MODEL_TYPE,
+    MOE_KEYS,
     SKSA_KEYS,
     VERSION_KEY,
     WINDOWED_KEY,
 )
-from sksa_train.model.config import ConfigError, ModelConfig, RopeConfig
+from sksa_train.model.config import MAX_EXPERTS, ConfigError, ModelConfig, RopeConfig
 from sksa_train.model.patterns import MAX_LAYERS, expand
 
 # What transformers assumes for a key that the file leaves out.
 _STOCK_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"qk_norm": True, "head_dim": 128, "num_key_value_heads": 32, "max_position_embeddings": 32768},
     "llama": {"qk_norm": False, "max_position_embeddings": 2048},
+    "qwen3_moe": {
+        "qk_norm": True,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32768,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
+    "mixtral": {
+        "qk_norm": False,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_experts_per_tok": 2,
+    },
     MODEL_TYPE: {},
 }
+_DEFAULT_EXPERTS = {"qwen3_moe": 128, "mixtral": 8, MODEL_TYPE: 0}
 _ONLY_VALUE = {
     "hidden_act": "silu",
     "attention_dropout": 0,
     "use_sliding_window": False,
+    "router_jitter_noise": 0,
     "is_causal": True,
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
@@ -69,6 +87,8 @@ def read_config(file: Mapping[str, Any]) -> ModelConfig:
         required = ("vocab_size", "intermediate_size", "num_hidden_layers")
         values = {key: given[key] for key in BACKBONE_KEYS if key in given or key in required}
         values |= {"rope": _read_rope(given), "layers": ["dense"] * given["num_hidden_layers"]}
+        if model_type in _DEFAULT_EXPERTS:
+            values |= _read_experts(given, model_type)
         if given.get("use_summary_attention"):
             values |= _read_summary_layers(given)
         if given.get("sksa_enabled"):
@@ -94,11 +114,15 @@ def read_config(file: Mapping[str, Any]) -> ModelConfig:
 def _check_sizes(given: Mapping[str, Any]) -> None:
     """Before anything divides by them or allocates."""
     for item in fields(ModelConfig):
-        size = given.get(item.name, 1)
-        if item.type is int and (type(size) is not int or size < 1):
-            raise UserError(f"{item.name} is {size!r}; it must be a positive integer")
+        if item.type is int:
+            _check_size(item.name, given.get(item.name, 1))
     if given["num_hidden_layers"] > MAX_LAYERS:
         raise UserError(f"num_hidden_layers is {given['num_hidden_layers']}; at most {MAX_LAYERS} are supported")
+
+
+def _check_size(key: str, size: Any) -> None:
+    if type(size) is not int or size < 1:
+        raise UserError(f"{key} is {size!r}; it must be a positive integer")
 
 
 def _refuse_others(given: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
@@ -126,6 +150,34 @@ def _read_rope(given: Mapping[str, Any]) -> dict[str, Any]:
         rope[key] = given.get(key, rope.get(key, longest))
         rope.setdefault("factor", longest / rope[key])
     return rope
+
+
+def _read_experts(given: Mapping[str, Any], model_type: str) -> dict[str, Any]:
+    """transformers takes either name for the number of experts, in both families."""
+    stated = {key: given[key] for key in ("num_experts", "num_local_experts") if key in given}
+    key, experts = next(iter(stated.items()), ("num_experts", _DEFAULT_EXPERTS[model_type]))
+    if any(other != experts for other in stated.values()):
+        raise UserError("num_experts and num_local_experts differ; keep one")
+    if type(experts) is not int or not 0 <= experts <= MAX_EXPERTS:
+        raise UserError(f"{key} is {experts!r}; at most {MAX_EXPERTS} are supported, as an integer")
+    given = {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": [], **given, "num_experts": experts}
+    if model_type == "mixtral":  # which has none of these options
+        given |= {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
+        given["moe_intermediate_size"] = given["intermediate_size"]
+        if given.get("sliding_window", longest := given["max_position_embeddings"]) < longest:
+            raise UserError(f"sliding_window is {given['sliding_window']}; only null is supported")
+    if not experts:
+        return {}
+    for key in ("num_experts_per_tok", "moe_intermediate_size", "decoder_sparse_step"):
+        _check_size(key, given[key])
+    if given["num_experts_per_tok"] > experts:
+        raise UserError(f"num_experts_per_tok is {given['num_experts_per_tok']}, but there are {experts} experts")
+    if type(given["norm_topk_prob"]) is not bool:
+        raise UserError(f"norm_topk_prob is {given['norm_topk_prob']!r}; it must be true or false")
+    step, dense = given["decoder_sparse_step"], set(given["mlp_only_layers"])
+    layers = [int(index not in dense and (index + 1) % step == 0) for index in range(given["num_hidden_layers"])]
+    moe = {field: given[key] for field, key in MOE_KEYS.items()} | {"layers": 1 if all(layers) else layers}
+    return {"moe": moe} if any(layers) else {}
 
 
 def _pattern(given: Mapping[str, Any], key: str, default: int) -> tuple[Any, ...]:

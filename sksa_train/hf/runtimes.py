@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sksa_train.hf.write_config import export_obstacle, is_stock
 from sksa_train.model.config import ModelConfig
 
-TRANSFORMERS, KSA, STOCK = "transformers", "KSA's runtime (export --target ksa)", "stock Qwen3 or Llama engines"
+TRANSFORMERS, KSA, STOCK = "transformers", "KSA's runtime (export --target ksa)", "stock engines"
 
 
 def loadable_by(config: ModelConfig) -> dict[str, str | None]:
@@ -14,7 +14,7 @@ def loadable_by(config: ModelConfig) -> dict[str, str | None]:
     return {
         TRANSFORMERS: obstacle,
         KSA: obstacle or "; ".join(_ksa_obstacles(config)) or None,
-        STOCK: obstacle or (None if is_stock(config) else "the model is neither dense Qwen3 nor dense Llama"),
+        STOCK: obstacle or (None if is_stock(config) else "the model is not plain Qwen3, Llama, Qwen3-MoE or Mixtral"),
     }
 
 
@@ -30,6 +30,8 @@ def describe_runtimes(config: ModelConfig, for_ksa: bool = False) -> list[str]:
 
 def _ksa_obstacles(config: ModelConfig) -> Iterator[str]:
     """What that runtime rejects, and what it would load and then compute differently."""
+    if config.expert_layers:
+        yield "it has no mixture of experts"
     if "dsa" in config.kinds:
         yield "it has no DSA layers"
     if not config.has_summaries:

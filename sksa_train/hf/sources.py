@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,6 +15,7 @@ from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, list_checkpoints, newest_intact
 from sksa_train.errors import UserError
 from sksa_train.hf.read_config import read_config
+from sksa_train.hf.tensor_names import Naming, named_shapes, namings, stored_pieces
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.parameters import parameter_shapes
 
@@ -63,6 +64,11 @@ class CheckpointSource:
         self.checkpoint.tensors.fill(pieces)
 
 
+class Stored(NamedTuple):
+    files: dict[str, Path]  # by tensor
+    naming: Naming
+
+
 class HuggingFaceSource:
     """Reads JSON and safetensors only, so a model from a stranger runs no code."""
 
@@ -83,17 +89,13 @@ class HuggingFaceSource:
     def _fetch(self, pattern: str) -> Path:
         if Path(self.name).is_dir():
             return Path(self.name)
-        from huggingface_hub import snapshot_download
+        from sksa_train.hf.hub import fetch
 
-        try:
-            return Path(snapshot_download(self.name, allow_patterns=pattern))
-        except (OSError, ValueError) as error:
-            reason = str(error).splitlines()[0]
-            raise UserError(f"{self.name!r} is neither a folder nor a hub model within reach ({reason})") from None
+        return fetch(self.name, pattern)
 
     @cached_property
-    def files(self) -> dict[str, Path]:
-        """The file of each tensor, once all are known to be what the config describes."""
+    def stored(self) -> Stored:
+        """Where the tensors are, once all are known to be what the config describes."""
         folder = self._fetch("model*.safetensors")
         files, shapes = {}, {}
         for path in _weight_files(folder):
@@ -103,7 +105,11 @@ class HuggingFaceSource:
                         files[name], shapes[name] = path, tuple(tensors.get_slice(name).get_shape())
             except (OSError, SafetensorError) as error:
                 raise UserError(f"cannot read {path} ({error}); weights must be whole safetensors files") from None
-        expected = stored_shapes(self.config)
+        own = stored_shapes(self.config)
+        for naming in namings(self.file["model_type"])[::-1]:  # if none fits, the published one names the fault
+            expected = named_shapes(own, naming)
+            if any(name in shapes for name in expected if ".experts." in name):
+                break
         for name in sorted(expected.keys() | shapes.keys()):
             redundant = name.endswith("rotary_emb.inv_freq") or (name == HEAD and self.config.tie_word_embeddings)
             unused = "_proj_summary." in name and not self.config.summary.mix_coeff
@@ -114,14 +120,15 @@ class HuggingFaceSource:
             with safe_open(files[HEAD], "pt") as head, safe_open(files[EMBEDDING], "pt") as table:
                 if not head.get_tensor(HEAD).equal(table.get_tensor(EMBEDDING)):
                     raise UserError(f"{self.name}: {HEAD} is not the embedding; set tie_word_embeddings to false")
-        return files
+        return Stored(files, naming)
 
     def fill(self, pieces: Iterable[Piece]) -> None:
-        by_file = defaultdict(list)
+        (files, naming), by_file = self.stored, defaultdict(list)
         for piece in pieces:
             if piece.name == SUMMARY_EMBEDDING:
                 piece = Piece(EMBEDDING, (), (self.config.vocab_size, *piece.offset), piece.data[None])
-            by_file[self.files[piece.name]].append(piece)
+            for part in stored_pieces(piece, naming):
+                by_file[files[part.name]].append(part)
         for path, in_file in by_file.items():
             with safe_open(path, "pt") as tensors:
                 for piece in in_file:
@@ -140,7 +147,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """An export's tensors. The summary embedding is one more row of the table, and of the head."""
+    """An export's tensors, with experts stacked. The summary embedding is one more row of the table and the head."""
     shapes = {name: tuple(shape) for name, shape in parameter_shapes(config).items()}
     if shapes.pop(SUMMARY_EMBEDDING, None):
         shapes |= dict.fromkeys(shapes.keys() & {EMBEDDING, HEAD}, (config.vocab_size + 1, config.hidden_size))

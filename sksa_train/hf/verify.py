@@ -20,6 +20,7 @@ from sksa_train.errors import UserError
 from sksa_train.hf.configuration_sksa import SksaConfig
 from sksa_train.hf.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import Source
+from sksa_train.hf.stock_experts import Weights, break_ties_like, loaded, open_by_layer
 from sksa_train.hf.write_config import is_stock
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
@@ -27,7 +28,7 @@ from sksa_train.model.decoder import CausalLM
 SAMPLE = Path("verification", "sample.safetensors")
 _LONGEST, _STORED_POSITIONS = 16384, 16
 _TOLERANCE = 1e-3  # of the largest logit
-Weights = dict[str, Tensor]
+Experts = dict[int, Tensor]  # per MoE layer, [rows, top_k]
 
 
 def sample_length(config: ModelConfig) -> int:
@@ -57,11 +58,23 @@ def _load_layers_on_demand(model: Any, read: Callable[[str, Weights], Weights], 
         module.register_forward_hook(unload)
 
 
-def _results(logits: Tensor, routes: dict[int, Tensor], positions: Tensor) -> dict[str, Tensor]:
-    return {"logits": logits.cpu()} | {f"routes.{layer}": x[:, positions].cpu() for layer, x in routes.items()}
+def _watch_experts(model: Any) -> Experts:
+    """Filled by the next forward."""
+    experts: Experts = {}
+    for index in model.model.config.expert_layers:
+        model.model.layers[index].register_forward_hook(
+            lambda layer, inputs, out, index=index: experts.update({index: inputs[2].experts})
+        )
+    return experts
 
 
-def _from_source(source: Source, dtype: torch.dtype, ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
+def _results(logits: Tensor, routes: dict[int, Tensor], experts: Experts, positions: Tensor) -> Weights:
+    results = {"logits": logits} | {f"routes.{layer}": x[:, positions] for layer, x in routes.items()}
+    results |= {f"experts.{layer}": x[None, positions].sort().values.int() for layer, x in experts.items()}
+    return {name: x.cpu() for name, x in results.items()}
+
+
+def _from_source(source: Source, dtype: torch.dtype, ids: Tensor, positions: Tensor) -> tuple[Weights, Experts]:
     def read(module: str, like: Weights) -> Weights:
         if module == "lm_head" and source.config.tie_word_embeddings:
             module = "model.embed_tokens"
@@ -75,8 +88,9 @@ def _from_source(source: Source, dtype: torch.dtype, ids: Tensor, positions: Ten
         (row,) = read("model", {"summary_embedding": model.model.summary_embedding}).values()
         model.model.summary_embedding = nn.Parameter(row.to(ids.device, torch.float32))
     _load_layers_on_demand(model, read, ids.device)
+    experts = _watch_experts(model)
     hidden, routes = model.model.read(ids, return_routes=True)
-    return _results(model.lm_head(hidden[0, positions])[None], routes, positions)
+    return _results(model.lm_head(hidden[0, positions])[None], routes, experts, positions), experts
 
 
 @contextmanager
@@ -90,19 +104,23 @@ def _no_progress_bars() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-def _from_export(folder: Path, stock: bool, ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
-    options = {"dtype": "auto", "output_loading_info": True}
-    if stock:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-        model.model.rotary_emb.to(ids.device)
-    else:
+def _from_export(folder: Path, stock: bool, source_experts: Experts, ids: Tensor, positions: Tensor) -> Weights:
+    read: Callable[[str, Weights], Weights] = lambda _, mapped: mapped  # noqa: E731
+    experts: Experts = {}
+    if not stock:
         config = SksaConfig.from_dict(json.loads((folder / "config.json").read_bytes()))
-        model, report = SksaForCausalLM.from_pretrained(folder, config=config, **options)
-    if faults := {kind: names for kind, names in report.items() if names}:
-        raise UserError(f"nothing was exported, because transformers found {faults} in the result")
-    _load_layers_on_demand(model, lambda _, stored: stored, ids.device)
+        model = loaded(SksaForCausalLM, folder, config=config, dtype="auto")
+        experts = _watch_experts(model)
+    elif source_experts:
+        model, read = open_by_layer(folder)
+        break_ties_like(model, source_experts)
+    else:
+        model = loaded(transformers.AutoModelForCausalLM, folder, dtype="auto")
+    if stock:
+        model.model.rotary_emb.to(ids.device)
+    _load_layers_on_demand(model, read, ids.device)
     out = model(ids, use_cache=False, logits_to_keep=positions, **({} if stock else {"return_routes": True}))
-    return _results(out.logits, out.get("routes") or {}, positions)
+    return _results(out.logits, out.get("routes") or {}, experts, positions)
 
 
 @torch.no_grad()
@@ -111,16 +129,16 @@ def verify_export(source: Source, folder: Path, dtype: torch.dtype) -> None:
     ids = torch.randint(source.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     positions = torch.linspace(0, length - 1, _STORED_POSITIONS).round().long().unique()
     inputs = ids.to(device), positions.to(device)
-    expected = _from_source(source, dtype, *inputs)
+    expected, experts = _from_source(source, dtype, *inputs)
     if not expected["logits"].isfinite().all():
         raise UserError(f"nothing was exported, because the logits are not finite with weights in {dtype}")
     with _no_progress_bars():
-        actual = _from_export(folder, is_stock(source.config), *inputs)
+        actual = _from_export(folder, is_stock(source.config), experts, *inputs)
     error = float((actual["logits"] - expected["logits"]).abs().max())
     if not error <= _TOLERANCE * float(expected["logits"].abs().max()):
         raise UserError(f"nothing was exported, because the result's logits differ from the source's by {error:.2g}")
-    for name, routes in expected.items():
-        if name != "logits" and not (name in actual and actual[name].equal(routes)):
+    for name in () if is_stock(source.config) else expected:
+        if name != "logits" and not (name in actual and actual[name].equal(expected[name])):
             raise UserError(f"nothing was exported, because the result's {name} differ from the source's")
     (folder / SAMPLE.parent).mkdir()
     save_file(expected | {"input_ids": ids, "positions": positions}, folder / SAMPLE)

@@ -8,13 +8,16 @@ from sksa_train.hf.config_keys import (
     FIXED_SUMMARY_KEYS,
     FORMAT_VERSION,
     MODEL_TYPE,
+    MOE_KEYS,
     SKSA_KEYS,
     VERSION_KEY,
+    VERSION_WITHOUT_EXPERTS,
     WINDOWED_KEY,
 )
 from sksa_train.hf.shipping import AUTO_MAP
 from sksa_train.model.config import ModelConfig, RopeConfig
 
+_STOCK_CLASSES = {"qwen3": "Qwen3", "llama": "Llama", "qwen3_moe": "Qwen3Moe", "mixtral": "Mixtral"}
 _ROPE_OPTIONS = {
     "linear": ("factor",),
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
@@ -36,17 +39,30 @@ def export_obstacle(config: ModelConfig) -> str | None:
     return None
 
 
+def model_type(config: ModelConfig) -> str:
+    """The stock architecture that computes this model, or else our own."""
+    if config.kinds != {"dense"}:
+        return MODEL_TYPE
+    if config.qk_norm:  # Qwen3 has no MLP biases
+        return MODEL_TYPE if config.mlp_bias else "qwen3_moe" if config.expert_layers else "qwen3"
+    if not config.expert_layers:
+        return "llama"
+    only_experts = len(config.expert_layers) == config.num_hidden_layers
+    return "mixtral" if only_experts and config.moe.renormalize and not config.attention_bias else MODEL_TYPE
+
+
 def is_stock(config: ModelConfig) -> bool:
-    """Whether it is plain Qwen3 or Llama. Stock Qwen3 has no MLP biases."""
-    return config.kinds == {"dense"} and not (config.qk_norm and config.mlp_bias)
+    return model_type(config) != MODEL_TYPE
 
 
 def write_config(config: ModelConfig) -> dict[str, Any]:
     file = {key: getattr(config, key) for key in BACKBONE_KEYS} | _rope_keys(config.rope)
-    file |= {"hidden_act": "silu", "attention_dropout": 0.0, "use_cache": True, VERSION_KEY: FORMAT_VERSION}
-    if is_stock(config):
-        stock = "Qwen3" if file.pop("qk_norm") else "Llama"
-        return file | {"model_type": stock.lower(), "architectures": [f"{stock}ForCausalLM"]}
+    file |= {"hidden_act": "silu", "attention_dropout": 0.0, "use_cache": True, VERSION_KEY: VERSION_WITHOUT_EXPERTS}
+    if config.expert_layers:
+        file |= _expert_keys(config) | {VERSION_KEY: FORMAT_VERSION}
+    if (stock := model_type(config)) != MODEL_TYPE:
+        del file["qk_norm"]
+        return file | {"model_type": stock, "architectures": [f"{_STOCK_CLASSES[stock]}ForCausalLM"]}
     # A type of our own: stock Qwen3 code would load these weights and compute something else.
     file |= {"model_type": MODEL_TYPE, "architectures": ["SksaForCausalLM"], "auto_map": AUTO_MAP}
     file |= {"use_summary_attention": config.has_summaries, "sksa_enabled": "sksa" in config.kinds}
@@ -92,6 +108,16 @@ def write_ksa_config(config: ModelConfig) -> dict[str, Any]:
         "use_sliding_window": False,
         "max_window_layers": config.num_hidden_layers,
     }
+
+
+def _expert_keys(config: ModelConfig) -> dict[str, Any]:
+    moe = config.moe
+    if model_type(config) == "mixtral":
+        sizes = {"num_local_experts": moe.experts, "intermediate_size": moe.intermediate_size}
+        return sizes | {"num_experts_per_tok": moe.top_k, "sliding_window": None}
+    dense = [index for index in range(config.num_hidden_layers) if index not in config.expert_layers]
+    keys = {key: getattr(moe, field) for field, key in MOE_KEYS.items()}
+    return keys | {"decoder_sparse_step": 1, "mlp_only_layers": dense}
 
 
 def _layers_of(config: ModelConfig, kind: str) -> list[int]:

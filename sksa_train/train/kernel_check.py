@@ -22,7 +22,7 @@ def check_kernels(
         whole = HeadShape(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
         own = HeadShape(whole.heads // tp, whole.kv_heads // tp, whole.dim)
         attention[own, 1, False, None, cp > 1] = None
-        for _, window, group_size, indexer in config.layer_specs:
+        for _, window, group_size, indexer, _ in config.layer_specs:
             if window is not None:
                 pooled = group_size > 1
                 attention[own, 2 + pooled, pooled and config.summary.mass_correction, None, False] = None

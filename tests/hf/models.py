@@ -28,7 +28,7 @@ EVERY_KIND = {
 
 
 def config_with(**changes):
-    merged = {key: EVERY_KIND[key] | value for key, value in changes.items() if isinstance(value, dict)}
+    merged = {key: EVERY_KIND.get(key, {}) | value for key, value in changes.items() if isinstance(value, dict)}
     return ModelConfig.from_dict(EVERY_KIND | changes | merged)
 
 

@@ -32,7 +32,7 @@ ROPES = {
 TOKENS = torch.randint(61, (2, 90), generator=torch.Generator().manual_seed(0))
 
 
-def save(folder, family="Qwen3", rope="default", shard="1GB", **options):
+def save(folder, family="Qwen3", rope="default", shard="1GB", stacked=False, **options):
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(
         **SIZES | options, rope_parameters=ROPES[rope] | {"rope_theta": 500.0}
@@ -40,7 +40,7 @@ def save(folder, family="Qwen3", rope="default", shard="1GB", **options):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(float(name.endswith("norm.weight")), 0.25)
-    model.save_pretrained(folder, max_shard_size=shard)
+    model.save_pretrained(folder, max_shard_size=shard, save_original_format=not stacked)
     return model
 
 

@@ -38,6 +38,7 @@ def greedy(model, ids, count):
 
 def test_an_export_runs_without_this_package(trained, tmp_path):
     dsa = {"layers": "dsa", "dsa": {"rope_interleaved": True}, "qk_norm": False, "tie_word_embeddings": True}
+    dsa["moe"] = {"experts": 4, "top_k": 2, "intermediate_size": 12}
     yarn = {"rope": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}
     models = {trained / "export": sksa_train.load_model(trained)}
     for name, changes in (("dsa", dsa), ("every_kind", yarn)):

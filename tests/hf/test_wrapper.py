@@ -102,7 +102,7 @@ def test_what_would_be_ignored_is_refused(model):
 
 def test_overrides_for_a_longer_context_keep_the_trained_model(model, reference):
     scaling = {"rope_type": "linear", "factor": 4.0}
-    longer = SksaForCausalLM.from_pretrained(model.name_or_path, rope_scaling=scaling, max_position_embeddings=2**20)
+    longer = SksaForCausalLM.from_pretrained(model.name_or_path, rope_parameters=scaling, max_position_embeddings=2**20)
     config = longer.model.config
     assert (config.rope.theta, config.rope.factor) == (reference.config.rope.theta, 4)
     assert [x.window_chunks for x in config.layer_specs] == [x.window_chunks for x in reference.config.layer_specs]

@@ -1,0 +1,32 @@
+"""Fetching a model's files from the Hugging Face hub."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
+from sksa_train.errors import UserError
+
+_QUIET_SECONDS = 2.0
+
+
+class _LateBar(tqdm):
+    """Shown only once a download takes time: the hub draws its bars for cached files too."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": _QUIET_SECONDS})
+
+    def refresh(self, *args: Any, **options: Any) -> None:
+        if not self.disable and time.time() >= self.start_t + self.delay:
+            super().refresh(*args, **options)
+
+
+def fetch(name: str, pattern: str) -> Path:
+    """The folder in the cache that holds the files which match."""
+    try:
+        return Path(snapshot_download(name, allow_patterns=pattern, tqdm_class=_LateBar))
+    except (OSError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"{name!r} is neither a folder nor a hub model within reach ({reason})") from None
