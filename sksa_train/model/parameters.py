@@ -26,6 +26,10 @@ def parameter_group(name: str) -> ParameterGroup:
     return "summary" if "summary_embedding" in name or "_proj_summary." in name else "backbone"
 
 
+def is_expert(name: str) -> bool:
+    return ".experts." in name
+
+
 def is_norm_or_bias(name: str) -> bool:
     return name.endswith(("norm.weight", "bias"))
 

@@ -7,9 +7,12 @@ import torch.distributed as dist
 from megatron.core import ModelParallelConfig, tensor_parallel
 from torch import Tensor, nn
 
+from sksa_train.model.experts import Experts
 from sksa_train.model.parts import Parts
 from sksa_train.ops.matmul import linear, prefers_onednn
 from sksa_train.ops.plan import round_up
+from sksa_train.parallel.experts import ShardedExperts
+from sksa_train.parallel.mesh import Mesh
 
 _VOCABULARY_ALIGNMENT = 64  # rows per rank: the head's products need aligned sizes to be fast
 
@@ -45,8 +48,8 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
 
 
 class TensorParallelParts(Parts):
-    def __init__(self, group: Any, dtype: torch.dtype) -> None:
-        self.group, self.size, self.rank = group, group.size(), group.rank()
+    def __init__(self, mesh: Mesh, dtype: torch.dtype) -> None:
+        self.group, self.size, self.rank, self.ep = mesh.tp, mesh.tp.size(), mesh.tp.rank(), mesh.ep
         # "CPU initialisation" only means that the layers allocate on the default device.
         config = ModelParallelConfig(
             tensor_model_parallel_size=self.size,
@@ -54,7 +57,7 @@ class TensorParallelParts(Parts):
             use_cpu_initialization=True,
             perform_initialization=False,
         )
-        self._options = {"config": config, "init_method": None, "tp_group": group}
+        self._options = {"config": config, "init_method": None, "tp_group": mesh.tp}
 
     def column(self, n_in: int, n_out: int, bias: bool = False) -> nn.Module:
         # `enter` sums the input's gradient once for all the layers that read it.
@@ -73,6 +76,13 @@ class TensorParallelParts(Parts):
         layer = Embedding(rows, width, **self._options)
         self.split(layer.weight, 0)
         return layer
+
+    def experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
+        sizes = (count // self.ep.size(), hidden_size, intermediate_size // self.size)
+        experts = Experts(*sizes) if self.ep.size() == 1 else ShardedExperts(*sizes, self.ep)
+        for parameter in experts.parameters():
+            self.split(parameter, 2)
+        return experts
 
     def split(self, parameter: Any, dim: int) -> nn.Parameter:
         # DeepSpeed's gradient norm counts a parameter without this mark on one rank only.

@@ -15,30 +15,39 @@ from megatron.core import parallel_state
 
 @dataclass(frozen=True)
 class Mesh:
-    """world = dp x cp x tp, with tensor-parallel ranks adjacent."""
+    """world = dp x cp x tp, with tensor-parallel ranks adjacent. Experts split the dp x cp ranks another way."""
 
     device: torch.device
     tp: Any
     cp: Any
     dp: Any
-    replicas: Any  # dp x cp: the ranks that hold the same weights
+    replicas: Any  # dp x cp: the ranks that hold the same weights, experts aside
+    ep: Any  # neighbours among those, which deal a layer's experts out between them
+    expert_replicas: Any  # the ranks that hold the same experts
 
     @classmethod
-    def create(cls, device: torch.device, tp: int, cp: int, timeout_minutes: int = 30) -> "Mesh":
-        return cls(device, *_mesh_groups(dist.group.WORLD, tp, cp, timeout_minutes))
+    def create(cls, device: torch.device, tp: int, cp: int, ep: int = 1, timeout_minutes: int = 30) -> "Mesh":
+        return cls(device, *_mesh_groups(dist.group.WORLD, tp, cp, ep, timeout_minutes))
 
 
 @lru_cache(1)  # Megatron-Core has one layout at a time, and never frees a group
-def _mesh_groups(world: Any, tp: int, cp: int, timeout_minutes: int) -> tuple[Any, Any, Any, Any]:
+def _mesh_groups(world: Any, tp: int, cp: int, ep: int, timeout_minutes: int) -> tuple[Any, ...]:
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
-        tp, context_parallel_size=cp, create_gloo_process_groups=False, distributed_timeout_minutes=timeout_minutes
+        tp,
+        context_parallel_size=cp,
+        expert_model_parallel_size=ep,
+        expert_tensor_parallel_size=tp,
+        create_gloo_process_groups=False,
+        distributed_timeout_minutes=timeout_minutes,
     )
     return (
         parallel_state.get_tensor_model_parallel_group(),
         parallel_state.get_context_parallel_group(),
         parallel_state.get_data_parallel_group(),
         parallel_state.get_data_parallel_group(with_context_parallel=True),
+        parallel_state.get_expert_model_parallel_group(),
+        parallel_state.get_expert_data_parallel_group(),
     )
 
 

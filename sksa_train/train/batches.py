@@ -11,6 +11,7 @@ import xxhash
 from sksa_train.data.builtin import BUILTIN
 from sksa_train.data.dataset import Dataset, blend
 from sksa_train.data.packing import NO_TARGET, Mixture, Phase, Sample
+from sksa_train.model.view import starts_of
 from sksa_train.parallel.zigzag import deal
 from sksa_train.train.flops import Work
 from sksa_train.train.job import Job, StagePlan
@@ -22,6 +23,7 @@ class Pack(NamedTuple):
     lengths: np.ndarray
     tokens: np.ndarray
     labels: np.ndarray
+    sample_starts: Sequence[int] = (0,)  # the first document of each sample
 
 
 class Counts(NamedTuple):
@@ -113,7 +115,8 @@ class Batches:
 
 def _pack(samples: Sequence[Sample], stage: StagePlan) -> Pack:
     parts = ((sample.lengths, *sample.read(stage.config.vocab_size)) for sample in samples)
-    return Pack(*map(np.concatenate, zip(*parts, strict=True)))
+    lengths, tokens, labels = map(np.concatenate, zip(*parts, strict=True))
+    return Pack(lengths, tokens, labels, starts_of(np.array([len(x.lengths) for x in samples])).tolist())
 
 
 def _count(samples: Sequence[Sample], stage: StagePlan) -> Counts:

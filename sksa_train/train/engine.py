@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.parameters import is_norm_or_bias, parameter_group
+from sksa_train.model.parameters import is_expert, is_norm_or_bias, parameter_group
 from sksa_train.model.passes import Pass
 from sksa_train.parallel.layers import TensorParallelParts
 from sksa_train.parallel.mesh import Mesh
@@ -20,6 +20,7 @@ from sksa_train.train.batches import Batch, Pack
 from sksa_train.train.job import StagePlan
 from sksa_train.train.objective import Measures, Objective, Request
 from sksa_train.train.recipe import LossWeights, Recipe
+from sksa_train.train.zero_experts import ExpertGroups, mark_as_sharded_experts
 from sksa_train.train.zero_state import ZeroState, forgetting_recomputed_modules
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -70,12 +71,17 @@ class Engine:
             enabled=recipe.parallel.zero == 3,
         )
         with partition_at_once, mesh.device:
-            self.lm = CausalLM(stage.config, TensorParallelParts(mesh.tp, self.dtype), self.dtype)
+            self.lm = CausalLM(stage.config, TensorParallelParts(mesh, self.dtype), self.dtype)
         for name, parameter in self.lm.named_parameters():
             parameter.requires_grad_(parameter_group(name) in stage.trained)
+        objective, adam = Objective(self.lm), self._adam()
+        for group in adam.param_groups:
+            if group["experts"] and mesh.ep.size() > 1:
+                mark_as_sharded_experts(group)
+                objective.expert_groups = ExpertGroups(mesh)
         self.deepspeed, zero, _, _ = deepspeed.initialize(
-            model=Objective(self.lm),
-            optimizer=self._adam(),
+            model=objective,
+            optimizer=adam,
             mpu=_as_deepspeed_mpu(mesh),
             config=self._deepspeed_config(),
             dist_init_required=False,
@@ -87,9 +93,13 @@ class Engine:
         for name, parameter in self.lm.named_parameters():
             if parameter.requires_grad:
                 peak = spec.indexer_lr if spec.indexer_lr and parameter_group(name) == "indexer" else spec.lr
-                groups[peak / spec.lr, 0.0 if is_norm_or_bias(name) else settings.weight_decay].append(parameter)
+                decay = 0.0 if is_norm_or_bias(name) else settings.weight_decay
+                groups[peak / spec.lr, decay, is_expert(name)].append(parameter)
         return torch.optim.AdamW(
-            [{"params": group, "lr_scale": scale, "weight_decay": decay} for (scale, decay), group in groups.items()],
+            [
+                {"params": group, "lr_scale": scale, "weight_decay": decay, "experts": experts}
+                for (scale, decay, experts), group in groups.items()
+            ],
             betas=settings.betas,
             eps=settings.eps,
             fused=True,

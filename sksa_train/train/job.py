@@ -14,7 +14,7 @@ from sksa_train.model.config import ModelConfig
 from sksa_train.model.parameters import parameter_group, parameter_shapes
 from sksa_train.train.init_model import open_init
 from sksa_train.train.new_weights import copied_width
-from sksa_train.train.recipe import Recipe, Stage
+from sksa_train.train.recipe import Parallel, Recipe, Stage
 from sksa_train.train.recipe_file import merged, validated
 
 
@@ -79,17 +79,20 @@ class Job:
 
     def data_parallel_size(self, world_size: int) -> int:
         """Checks that the layout fits every stage."""
-        tp, cp = self.recipe.parallel.tp, self.recipe.parallel.cp
+        tp, cp, ep = self.recipe.parallel.tp, self.recipe.parallel.cp, self.recipe.parallel.ep
         if world_size % (tp * cp):
             raise UserError(
                 f"parallel.tp x parallel.cp is {tp} x {cp}, which does not divide the job's {world_size} rank(s); "
                 f"launch a multiple of {tp * cp} with torchrun, or lower them"
             )
         dp, micro = world_size // (tp * cp), self.recipe.micro_batch_size
+        if dp * cp % ep:
+            raise UserError(
+                f"parallel.ep is {ep}, which does not divide the job's {dp * cp} dp x cp rank(s); "
+                f"launch a multiple of {tp * math.lcm(cp, ep)} with torchrun, or lower it"
+            )
         for stage in self.stages:
-            for key in ("num_key_value_heads", "intermediate_size"):
-                if (size := getattr(stage.config, key)) % tp:
-                    raise UserError(f"parallel.tp is {tp}, which does not divide model.{key} ({size}); use a divisor")
+            _check_split(stage.config, self.recipe.parallel)
             if stage.batch_size % (dp * micro):
                 raise UserError(
                     f"batch_size is {stage.batch_size} in stage {stage.name}, but {dp} data-parallel rank(s) take "
@@ -149,6 +152,24 @@ def plan_job(recipe: Recipe) -> Job:
     return job
 
 
+def _check_split(config: ModelConfig, parallel: Parallel) -> None:
+    sizes = [("tp", "num_key_value_heads", config.num_key_value_heads)]
+    if len(config.expert_layers) < config.num_hidden_layers:
+        sizes.append(("tp", "intermediate_size", config.intermediate_size))
+    if config.expert_layers:
+        sizes += [
+            ("tp", "moe.intermediate_size", config.moe.intermediate_size),
+            ("ep", "moe.experts", config.moe.experts),
+        ]
+    elif parallel.ep > 1:
+        raise UserError(f"parallel.ep is {parallel.ep}, but the model has no experts; leave it at 1")
+    for kind, key, size in sizes:
+        if size % (ranks := getattr(parallel, kind)):
+            raise UserError(f"parallel.{kind} is {ranks}, which does not divide model.{key} ({size}); use a divisor")
+    if parallel.ep > 1 and parallel.zero == 3:
+        raise UserError("DeepSpeed cannot combine parallel.ep with ZeRO-3; use parallel.zero=2, or parallel.ep=1")
+
+
 def _same_indexers(before: ModelConfig | None, after: ModelConfig) -> bool:
     stored = parameter_shapes(before) if before else {}
     return all(name in stored for name in parameter_shapes(after) if parameter_group(name) == "indexer")
@@ -193,11 +214,13 @@ def _check_stage(spec: Stage, config: ModelConfig, seq_len: int, key: str) -> No
         "losses.distill_logits": (losses.distill_logits, config.kinds != {"dense"}, "a layer that is not dense"),
         "losses.distill_attention": (losses.distill_attention, config.kinds != {"dense"}, "a layer that is not dense"),
         "losses.compress": (losses.compress, "cksa" in config.kinds, "a cksa layer"),
+        "losses.balance": (losses.balance, bool(config.expert_layers), "a layer with experts"),
         "anneal_steps": (spec.anneal_steps, *summarised),
     }
     for option, (asked, possible, what) in needs.items():
         if asked and not possible:
-            raise UserError(f"{key}.{option} needs {what}; add one to model.layers, or remove the setting")
+            where = "moe" if option == "losses.balance" else "layers"
+            raise UserError(f"{key}.{option} needs {what}; add one to model.{where}, or remove the setting")
     if not any(losses.model_dump().values()):
         raise UserError(f"{key}.losses are all 0; give one a weight")
     if spec.warmup + spec.decay > spec.steps:

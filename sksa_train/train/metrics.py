@@ -4,6 +4,7 @@ import json
 import math
 import resource
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -26,6 +27,8 @@ _SHOWN = {
     "distill_logits_loss": "logits {:.4f}",
     "distill_attention_loss": "attention {:.2e}",
     "compress_loss": "compress {:.2e}",
+    "balance_loss": "balance {:.3f}",
+    "busiest_expert": "busiest expert {:.2f}x",
     "captured_mass": "mass {:.3f}",
     "grad_norm": "grad {:.2f}",
     "lr": "lr {:.1e}",
@@ -36,13 +39,29 @@ _SHOWN = {
 
 
 def loss_values(totals: Mapping[str, list[float]]) -> Line:
-    """Losses as they are; route quality as means per layer, and over the layers."""
-    line: Line = {name: values[0] for name, values in totals.items() if not name.startswith("routes/")}
-    layers = {name.removeprefix("routes/"): RouteQuality(*x) for name, x in totals.items() if name not in line and x[0]}
-    for field in RouteQuality._fields[1:] if layers else ():
-        means = {f"{field}/layer_{layer}": getattr(sums, field) / sums.rows for layer, sums in layers.items()}
-        line |= {field: float(np.mean(list(means.values())))} | means
+    """Losses as they are; route quality and expert load per layer, and as means over the layers."""
+    line: Line = {}
+    by_layer: dict[str, Line] = defaultdict(dict)
+    for name, values in totals.items():
+        kind, _, layer = name.partition("/")
+        if not layer:
+            line[name] = values[0]
+        elif any(values):
+            for figure, value in (_route_figures if kind == "routes" else _load_figures)(values).items():
+                by_layer[figure][f"{figure}/layer_{layer}"] = value
+    for figure, layers in by_layer.items():
+        line |= {figure: float(np.mean(list(layers.values())))} | layers
     return line
+
+
+def _route_figures(sums: list[float]) -> Line:
+    rows, *others = sums
+    return {field: value / rows for field, value in zip(RouteQuality._fields[1:], others, strict=True)}
+
+
+def _load_figures(rows: list[float]) -> Line:
+    """The busiest expert's rows over the mean, and how many experts got none."""
+    return {"busiest_expert": max(rows) * len(rows) / sum(rows), "idle_experts": rows.count(0)}
 
 
 def peak_memory(device: torch.device) -> int:

@@ -27,7 +27,7 @@ def checked_mesh(job: Job) -> Mesh:
     on_every_rank(job.check_files)
     on_every_rank(lambda: _check_backend(job, device))
     set_fusion(device.type == "cuda" if recipe.compile == "auto" else recipe.compile)
-    return Mesh.create(device, parallel.tp, parallel.cp, parallel.timeout_minutes)
+    return Mesh.create(device, parallel.tp, parallel.cp, parallel.ep, parallel.timeout_minutes)
 
 
 def _check_backend(job: Job, device: torch.device) -> None:

@@ -57,6 +57,8 @@ class LossWeights(Section):
     """Capped squared error against each attention output of that dense run."""
     compress: Weight = 0
     """Capped squared error of each C-KSA layer's attention against its unpooled form."""
+    balance: Weight = 0
+    """The experts' load-balancing loss, which is 1 when each sample loads them evenly."""
 
 
 class Stage(Section):
@@ -107,11 +109,11 @@ class Optimizer(Section):
 
 class Parallel(Section):
     tp: Count = 1
-    """Tensor-parallel ranks: they split heads, MLP columns and the vocabulary."""
+    """Tensor-parallel ranks: they split heads, the columns of MLPs and experts, and the vocabulary."""
     cp: Count = 1
     """Context-parallel ranks: they split each document."""
-    ep: Literal[1] = 1
-    """Expert-parallel ranks."""
+    ep: Count = 1
+    """Expert-parallel ranks: so many of the dp x cp ranks deal each layer's experts out between them."""
     zero: Literal[1, 2, 3] = 2
     """The ZeRO stage. It shards over the dp x cp ranks."""
     timeout_minutes: Count = 30

@@ -1,6 +1,6 @@
 """This rank's share of the fp32 weights and Adam's moments, as pieces of whole tensors.
 
-The one file that reads DeepSpeed's private attributes. No rank gathers more than it already holds.
+It reads DeepSpeed's private attributes. No rank gathers more than it already holds.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sksa_train.checkpoint.pieces import Piece, flat_pieces
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.parameters import parameter_shapes
+from sksa_train.model.parameters import is_expert, parameter_shapes
 from sksa_train.parallel.layers import split_dim
 from sksa_train.parallel.mesh import Mesh
 
@@ -34,7 +34,7 @@ def forgetting_recomputed_modules() -> Iterator[None]:
 
 
 class _Share(NamedTuple):
-    """Elements from `start` on of a flattened tensor-parallel slice."""
+    """Elements from `start` on of a flattened tensor- and expert-parallel slice."""
 
     name: str
     parameter: Any
@@ -58,8 +58,11 @@ class ZeroState:
         if partitions is None:
             self.zero._lazy_init_hp_params_optimizer_state()
 
+    def _replicas(self, name: str) -> Any:
+        return self.mesh.expert_replicas if is_expert(name) else self.mesh.replicas
+
     def _share_of(self, name: str, parameter: Any) -> _Share:
-        replicas, partitioned = self.mesh.replicas, hasattr(parameter, "ds_id")
+        replicas, partitioned = self._replicas(name), hasattr(parameter, "ds_id")
         size = parameter.ds_tensor.numel() if partitioned else -(-parameter.numel() // replicas.size())
         start = replicas.rank() * size
         if not parameter.requires_grad:
@@ -76,6 +79,8 @@ class ZeroState:
     def _pieces(self, share: _Share, name: str, flat: Tensor) -> Iterator[Piece]:
         shape, dim = getattr(share.parameter, "ds_shape", share.parameter.shape), split_dim(share.parameter)
         offset = [size * self.mesh.tp.rank() * (axis == dim) for axis, size in enumerate(shape)]
+        if is_expert(share.name):
+            offset[0] = shape[0] * self.mesh.ep.rank()
         return flat_pieces(name, self.shapes[share.name], shape, offset, share.start, flat)
 
     def _moment_pieces(self, share: _Share) -> Iterator[Piece]:
@@ -91,13 +96,13 @@ class ZeroState:
     @torch.no_grad()
     def load_weights(self, fill: Fill) -> None:
         fill([piece for share in self.shares for piece in self._pieces(share, share.name, share.master)])
-        for _, parameter, start, master, _ in self.shares:
+        for name, parameter, start, master, _ in self.shares:
             if hasattr(parameter, "ds_id"):
                 parameter.ds_tensor.copy_(master)
             else:
                 own = parameter.zero_().view(-1)[start : start + len(master)]
                 own.copy_(master[: len(own)])
-                dist.all_reduce(parameter.data, group=self.mesh.replicas)
+                dist.all_reduce(parameter.data, group=self._replicas(name))
 
     def load_adam(self, fill: Fill, updates: int) -> None:
         fill([piece for share in self.shares for piece in self._moment_pieces(share)])

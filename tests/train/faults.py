@@ -41,7 +41,7 @@ def after_step(chosen, action):
     return around_updates(wrapper)
 
 
-def bad_gradient(steps, rank=0, value=torch.nan):
+def bad_gradient(steps, rank=0, value=torch.nan, part="q_proj"):
     """In one element of one weight's gradient, on one rank, in the first micro-batch alone."""
 
     def wrapper(engine, step):
@@ -53,7 +53,7 @@ def bad_gradient(steps, rank=0, value=torch.nan):
             return gradient
 
         named = engine.lm.named_parameters()
-        weight = next(x for name, x in named if x.requires_grad and ("q_proj" in name or "indexer.wk" in name))
+        weight = next(x for name, x in named if x.requires_grad and (part in name or "indexer.wk" in name))
         hook = weight.register_hook(spoil)
         yield
 

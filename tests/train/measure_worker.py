@@ -47,7 +47,7 @@ def measure(stage_name, overrides, lengths):
     """`lengths` are a pack's documents, by data-parallel rank."""
     job = plan_job(load_recipe(EVERY_KIND, overrides))
     stage = next(stage for stage in job.stages if stage.name == stage_name)
-    mesh = Mesh.create(device, job.recipe.parallel.tp, job.recipe.parallel.cp)
+    mesh = Mesh.create(device, job.recipe.parallel.tp, job.recipe.parallel.cp, job.recipe.parallel.ep)
     sizes = np.array(lengths[mesh.dp.rank()])
     tokens = np.random.default_rng(0).integers(0, stage.config.vocab_size, sizes.sum())
     counts = Counts(10**4, 10**4, dict.fromkeys(stage.config.indexers, 10**4))

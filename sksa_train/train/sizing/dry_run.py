@@ -35,7 +35,7 @@ class MicroBatch:
         self, recipe: Recipe, stage: StagePlan, mesh: Mesh, dtype: torch.dtype, lengths: Sequence[int], **options: Any
     ) -> None:
         with mesh.device:
-            self.lm = CausalLM(stage.config, TensorParallelParts(mesh.tp, dtype), dtype)
+            self.lm = CausalLM(stage.config, TensorParallelParts(mesh, dtype), dtype)
         for name, parameter in self.lm.named_parameters():
             if parameter.requires_grad_(parameter_group(name) in stage.trained).requires_grad:
                 # ZeRO takes each gradient away as it arrives.
@@ -86,9 +86,15 @@ def dry_run(recipe: Recipe, stage: StagePlan, tp: int, cp: int, dtype: torch.dty
 
 
 def _with_layers(config: ModelConfig, layers: list[Layer]) -> ModelConfig:
-    kinds, windows, groups, _ = zip(*layers, strict=True)
+    kinds, windows, groups, _, mixtures = zip(*layers, strict=True)
     summary = replace(config.summary, window_chunks=tuple(window or 0 for window in windows), group_size=groups)
-    return replace(config, num_hidden_layers=len(layers), layers=kinds, summary=summary)
+    return replace(
+        config,
+        num_hidden_layers=len(layers),
+        layers=kinds,
+        summary=summary,
+        moe=replace(config.moe, layers=tuple(map(int, mixtures))),
+    )
 
 
 class _ByLayer:

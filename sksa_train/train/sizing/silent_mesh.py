@@ -60,6 +60,7 @@ def silent_mesh(tp: int, cp: int, rank: int = 0, device: str = "meta") -> Iterat
 
     trace: list[Collective] = []
     places = {"tp": (rank % tp, tp), "cp": (rank // tp, cp), "dp": (0, 1), "replicas": (rank // tp, cp)}
+    places |= {"ep": (0, 1), "expert_replicas": places["replicas"]}
     groups = {label: _SilentGroup(label, *place, trace) for label, place in places.items()}
     # Megatron-Core ignores the group that it is handed unless there is a default one.
     alone = not dist.is_initialized()
