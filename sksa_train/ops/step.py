@@ -22,15 +22,19 @@ class StepAttention:
             self.listed, seen = at.flatten(1).clamp(max=n_keys - 1), at < spans[..., 1:]
         else:
             spans = spans - torch.arange(0, n_keys, n_keys // len(spans), device=spans.device)[:, None, None]
-            bounds = [bound for bound in spans.flatten(0, 1).tolist() if bound[0] < bound[1]]
-            self.hull = slice(min(lo for lo, _ in bounds), max(hi for _, hi in bounds))
+            bounds = spans.cpu().flatten(0, 1).numpy()
+            bounds = bounds[bounds[:, 0] < bounds[:, 1]]
+            self.hull = slice(int(bounds.min()), int(bounds.max()))
             at = torch.arange(self.hull.start, self.hull.stop, device=spans.device)
             seen = (at >= spans[..., :1]) & (at < spans[..., 1:])
-        bias = 0.0 if visibility.span_bias is None else visibility.span_bias[:, None]
-        by_span = torch.where(seen, bias, -torch.inf).to(dtype)
+        bias = spans.new_zeros(1, dtype=torch.float32) if visibility.span_bias is None else visibility.span_bias
+        by_span = torch.where(seen, bias[:, None], -torch.inf)
         mask = by_span.flatten(1) if self.n_routes else by_span.amax(1)
+        # SDPA takes the mask in the query's dtype, and bf16 would round ln G by up to 1/64. Softmax ignores
+        # a shift, so the largest bias is moved to a number that the dtype holds; the zeros keep the rest.
+        self.shift = bias.max().to(dtype) - bias.max()
         # Without a mask a GPU takes the flash kernel, which splits one query's keys among its cores.
-        self.mask = mask[:, None, None] if self.n_routes or mask.any() else None
+        self.mask = (mask + self.shift).to(dtype)[:, None, None] if self.n_routes or mask.any() else None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float) -> Tensor:
         batch, mask = len(query), self.mask
@@ -41,7 +45,7 @@ class StepAttention:
             chosen = (routes.clamp(min=0) + origin[:, None, None]) * size + torch.arange(size, device=routes.device)
             at = torch.cat([self.listed, chosen.flatten(1)], 1)
             key, value = (x.index_select(0, at.flatten()).unflatten(0, at.shape) for x in (key, value))
-            unused = torch.where(routes < 0, -torch.inf, 0.0).to(mask.dtype)
+            unused = torch.where(routes < 0, -torch.inf, self.shift).to(mask.dtype)
             mask = torch.cat([mask, unused.reshape(batch, 1, 1, -1)], -1)
         else:
             key, value = (x.view(batch, -1, *x.shape[1:])[:, self.hull] for x in (key, value))
