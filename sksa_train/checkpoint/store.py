@@ -7,13 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 import xxhash
 
-from sksa_train.checkpoint.tensors import TensorReader
 from sksa_train.errors import UserError
+
+if TYPE_CHECKING:
+    from sksa_train.checkpoint.tensors import TensorReader
 
 FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"  # in a run's folder
@@ -88,7 +90,9 @@ class Checkpoint:
         return str(self.folder / TOKENIZER) if carried else self.state["tokenizer"]
 
     @cached_property
-    def tensors(self) -> TensorReader:
+    def tensors(self) -> "TensorReader":
+        from sksa_train.checkpoint.tensors import TensorReader  # DCP adds half to PyTorch's own import time
+
         return TensorReader(self.folder, self.files)
 
     def damage(self, group: Any = None) -> str | None:

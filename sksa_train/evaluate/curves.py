@@ -6,6 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from sksa_train.train.metrics import read_metrics
+from sksa_train.train.run_folder import CURVES
 
 _PANELS = {
     "LM loss": ("lm_loss", "held_out_loss_dense", "held_out_loss_sparse"),
@@ -34,5 +35,5 @@ def draw_curves(run: Path) -> Path:
             axes.text(stage[0]["step"], 0.02, f" {stage[0]['stage']}", transform=where, color="0.4", size=8)
         axes.set(title=title, xlabel="step")
         axes.legend(fontsize=8)
-    figure.savefig(run / "curves.png", dpi=110)
-    return run / "curves.png"
+    figure.savefig(run / CURVES, dpi=110)
+    return run / CURVES

@@ -14,7 +14,8 @@ from sksa_train.ops.step import StepAttention
 from sksa_train.ops.visibility import Visibility
 
 _WINDOW_ROOM = 64  # tokens between two slides of a window
-_LEAST_GROWTH, _PLANNED_GROWTH = 256, 4096  # tokens
+_LEAST_GROWTH = 256  # tokens of each sequence
+_PLANNED_GROWTH = 4096  # tokens of the whole batch, since an expected length is often never reached
 
 
 class Cache:
@@ -45,7 +46,7 @@ class Cache:
         needed = max(1, int((self.lengths + counts).max()))
         if needed > self.reserved:
             if needed <= self.expected_length:
-                wanted = min(self.expected_length, needed + max(_PLANNED_GROWTH, needed))
+                wanted = min(self.expected_length, needed + max(_PLANNED_GROWTH // len(counts), needed))
             else:
                 wanted = needed + max(_LEAST_GROWTH, needed // 32)
             # Whole chunks, so that block b of the index keys is block b of the text keys in every sequence.

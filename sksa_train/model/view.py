@@ -59,10 +59,13 @@ class Reach:
     Item i of a run's document is at `origins[run] + i` in what `fetch` returns.
     """
 
-    exchange: Exchange | None = None  # set where some are held by other ranks
-
     def __init__(self, origins: np.ndarray, size: int) -> None:
         self.origins, self.size = origins, size
+
+    @property
+    def exchange(self) -> Exchange | None:
+        """Given where some are held by other ranks."""
+        return None
 
     def fetch(self, *produced: Tensor) -> tuple[Tensor, ...]:
         """From the items that this view's rows produce to those that they read. Differentiable."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sksa_train.ops.plan import ceil_div, selected_unions, tile_hull, tiled
+from sksa_train.ops.plan import ceil_div, selected_unions, tile_batches, tile_hull, tiled
 from sksa_train.ops.visibility import Visibility
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -17,17 +17,6 @@ _BATCH_ELEMENTS = 2**21
 def selection_tile(group: int) -> int:
     """Longer tiles gather less often, but compute more pairs that no row asked for."""
     return 32 if group == 1 else 16 if group < 8 else 8
-
-
-def tile_batches(widths: list[int], budget: int) -> Iterator[slice]:
-    """Runs of tiles that fit the budget when all are padded to their widest."""
-    start = widest = 0
-    for index, width in enumerate(widths):
-        widest = max(widest, width)
-        if index > start and (index - start + 1) * widest > budget:
-            yield slice(start, index)
-            start, widest = index, width
-    yield slice(start, len(widths))
 
 
 def exact(x: Tensor) -> Tensor:

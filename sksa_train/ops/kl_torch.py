@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention_torch import exact, gather, slot_mask, tile_batches
+from sksa_train.ops.attention_torch import exact, gather, slot_mask
 from sksa_train.ops.matmul import matmul_nt, matmul_tn
-from sksa_train.ops.plan import candidate_hull, round_up, selected_unions, tiled
+from sksa_train.ops.plan import candidate_hull, round_up, selected_unions, tile_batches, tiled
 from sksa_train.ops.select_torch import head_scores, merge_heads
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher
 

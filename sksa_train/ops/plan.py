@@ -6,6 +6,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -34,11 +35,40 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def scratch_elements(device: torch.device) -> int:
+    return _CPU_SCRATCH if device.type == "cpu" else _GPU_SCRATCH
+
+
 def slabs(n: int, cost: int, device: torch.device, multiple: int = 1) -> Iterator[slice]:
     """Cut n items, each needing `cost` scratch elements, so that the scratch stays bounded."""
-    budget = _CPU_SCRATCH if device.type == "cpu" else _GPU_SCRATCH
-    size = max(1, budget // max(1, cost * multiple)) * multiple
+    size = max(1, scratch_elements(device) // max(1, cost * multiple)) * multiple
     return (slice(start, min(n, start + size)) for start in range(0, n, size))
+
+
+def tile_batches(widths: list[int], budget: int) -> Iterator[slice]:
+    """Runs of tiles that fit the budget when all are padded to their widest."""
+    start = widest = 0
+    for index, width in enumerate(widths):
+        widest = max(widest, width)
+        if index > start and (index - start + 1) * widest > budget:
+            yield slice(start, index)
+            start, widest = index, width
+    if widths:
+        yield slice(start, len(widths))
+
+
+def tiles_within(group: np.ndarray, tile: int) -> np.ndarray:
+    """[tiles + 1] edges that cut each run of equal `group` into tiles of at most `tile` items."""
+    item = np.arange(len(group))
+    run_start = np.maximum.accumulate(item * (np.diff(group, prepend=group[:1]) != 0))
+    return np.r_[np.flatnonzero((item - run_start) % tile == 0), len(group)]
+
+
+def tile_members(edges: np.ndarray, part: slice) -> tuple[np.ndarray, np.ndarray]:
+    """These tiles' items [tiles, longest], and which are real: a shorter tile repeats its last."""
+    first, end = edges[:-1][part, None], edges[1:][part, None]
+    members = first + np.arange((end - first).max())
+    return np.minimum(members, end - 1), members < end
 
 
 def tiled(x: Tensor, tile: int, fill: int = 0) -> Tensor:

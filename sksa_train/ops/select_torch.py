@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention_torch import exact
+from sksa_train.ops.attention_torch import exact, gather
 from sksa_train.ops.matmul import matmul_nt
-from sksa_train.ops.plan import round_up
+from sksa_train.ops.plan import round_up, tile_batches, tile_members, tiles_within
 from sksa_train.ops.visibility import Candidates, Indexer
 
 _TILE = 128
 _SCORE_COLUMNS = 512  # per-head scores of a tile stay in cache at this width
+_BATCH_KEYS = 4096  # more than these are not worth copying to save a call
 
 
 def head_scores(query: Tensor, key: Tensor) -> Tensor:
@@ -25,13 +26,23 @@ def merge_heads(scores: Tensor, weight: Tensor) -> Tensor:
     return (weight[..., None, :] @ scores)[..., 0, :]
 
 
-def _document_tiles(candidates: Candidates, top_k: int) -> Iterator[tuple[Tensor, int]]:
-    """Rows that have a choice to make, in tiles that share an origin."""
-    rows = (candidates.counts > top_k).nonzero()[:, 0]
-    origins, sizes = candidates.origin[rows].unique_consecutive(return_counts=True)
-    for origin, document in zip(origins.tolist(), rows.split(sizes.tolist()), strict=True):
-        for tile in document.split(_TILE):
-            yield tile, origin
+def _batches(candidates: Candidates, top_k: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Rows [tiles, tile] that have a choice to make, and which are real. A tile's rows share an origin."""
+    counts = candidates.counts.numpy()
+    if len(rows := np.flatnonzero(counts > top_k)):
+        edges = tiles_within(candidates.origin.numpy()[rows], _TILE)
+        budget = min(_BATCH_KEYS, _SCORE_COLUMNS * _TILE // np.diff(edges).max())
+        for part in tile_batches(np.maximum.reduceat(counts[rows], edges[:-1]).tolist(), budget):
+            members, is_real = tile_members(edges, part)
+            yield rows[members], is_real
+
+
+def _keys(key: Tensor, origins: np.ndarray, count: int) -> Tensor:
+    """[tiles, count or more, e]"""
+    if len(origins) == 1:
+        # Few distinct widths, because oneDNN generates code for each.
+        return key[None, origins[0] : origins[0] + round_up(count, 128)]
+    return gather(key, torch.from_numpy(np.minimum(origins[:, None] + np.arange(count), len(key) - 1)))
 
 
 def _top_ids(scores: np.ndarray, top_k: int) -> np.ndarray:
@@ -54,16 +65,14 @@ def _top_ids(scores: np.ndarray, top_k: int) -> np.ndarray:
 def select_blocks(indexer: Indexer, candidates: Candidates, top_k: int, sinks: int) -> Tensor:
     ids = torch.arange(top_k, dtype=torch.int32)
     routes = torch.where(ids < candidates.counts[:, None], ids, -1)
-    for rows, origin in _document_tiles(candidates, top_k):
-        count = candidates.counts[rows]
-        fewest, most = int(count.min()), int(count.max())
-        query, weight = exact(indexer.query[rows])[None], exact(indexer.weight[rows])[None]
-        # Few distinct widths, because oneDNN generates code for each.
-        keys = indexer.key[origin : origin + round_up(most, 128)]
-        parts = keys.split(_SCORE_COLUMNS * _TILE // len(rows))
-        scores = torch.cat([merge_heads(head_scores(query, exact(k)[None]), weight)[0] for k in parts], 1)
-        scores.nan_to_num_()  # a diverged indexer must still name top_k real blocks
-        scores[:, :sinks] = torch.inf
-        scores[:, fewest:].masked_fill_(torch.arange(fewest, len(keys)) >= count[:, None], -torch.inf)
-        routes[rows] = torch.from_numpy(_top_ids(scores.numpy(), top_k)).int()
+    for rows, is_real in _batches(candidates, top_k):
+        count = candidates.counts.numpy()[rows.ravel(), None]
+        query, weight = (gather(x, torch.from_numpy(rows)) for x in (indexer.query, indexer.weight))
+        keys = _keys(indexer.key, candidates.origin.numpy()[rows[:, 0]], int(count.max()))
+        parts = keys.split(_SCORE_COLUMNS * _TILE // rows.size, 1)
+        joined = torch.cat([merge_heads(head_scores(query, exact(k)), weight) for k in parts], 2).flatten(0, 1)
+        scores, fewest = joined.nan_to_num_().numpy(), count.min()  # a diverged indexer must still name real blocks
+        scores[:, :sinks] = np.inf
+        scores[:, fewest:][np.arange(fewest, keys.shape[1]) >= count] = -np.inf
+        routes.numpy()[rows[is_real]] = _top_ids(scores, top_k)[is_real.ravel()]
     return routes

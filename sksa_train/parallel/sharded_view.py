@@ -37,15 +37,20 @@ class ShardedView(View):
         owner = self.run_rank[runs.items(stream.unit)[0]]
         base = starts_of(self.padded // stream.unit)[runs.document]
         first, end = stream.first_item(runs.start, self.chunk_size), runs.stop // stream.unit
+        lo, hi, mine = base + first, base + end, self.is_mine
 
-        changes = np.zeros((self.group.size(), len(owner) + 1), dtype=np.int32)
-        np.add.at(changes, (self.run_rank, base + first), 1)
-        np.add.at(changes, (self.run_rank, base + end), -1)
-        needs = changes.cumsum(1)[:, :-1] > 0  # [rank, item]
+        needed = np.flatnonzero(_covered(0, lo[mine], hi[mine], (1, len(owner))))
+        held = np.flatnonzero(owner == me)
+        sends = _covered(self.run_rank, held.searchsorted(lo), held.searchsorted(hi), (self.group.size(), len(held)))
+        return Gather(self, needed.searchsorted(lo[mine]) - first[mine], sends, owner[needed])
 
-        needed = np.flatnonzero(needs[me])
-        origins = (np.searchsorted(needed, base + first) - first)[self.is_mine]
-        return Gather(self, origins, needs[:, owner == me], owner[needed])
+
+def _covered(row: np.ndarray | int, lo: np.ndarray, hi: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """The table that is true in each [row, lo:hi]."""
+    changes = np.zeros((shape[0], shape[1] + 1), dtype=np.int32)
+    np.add.at(changes, (row, lo), 1)
+    np.add.at(changes, (row, hi), -1)
+    return changes.cumsum(1, out=changes)[:, :-1] > 0
 
 
 class Gather(Reach):
@@ -53,13 +58,17 @@ class Gather(Reach):
 
     def __init__(self, view: ShardedView, origins: np.ndarray, sends: np.ndarray, sources: np.ndarray) -> None:
         super().__init__(origins, len(sources))
-        self.exchange, self.group, self.n_held = self, view.group, sends.shape[1]
+        self.group, self.n_held = view.group, sends.shape[1]
         self.send_sizes = sends.sum(1).tolist()
         self.receive_sizes = np.bincount(sources, minlength=len(sends)).tolist()
         arrival = np.argsort(sources, kind="stable")
         self.sent, self.arrival, self.restore = (
             view.tensor(index, torch.int64) for index in (sends.nonzero()[1], arrival, arrival.argsort())
         )
+
+    @property
+    def exchange(self) -> "Gather":
+        return self  # as an attribute, a cycle that would keep each pack's indices on the device
 
     def _start(self, outgoing: Tensor, out_sizes: list[int], in_sizes: list[int]) -> Callable[[], Tensor]:
         incoming = outgoing.new_empty(sum(in_sizes), *outgoing.shape[1:])

@@ -22,3 +22,20 @@ def test_worked_example():
     indexer.key[1] = 0.7  # now they take blocks 1 and 3
     sums = RouteQuality(*route_quality(teacher, indexer, own, view).tolist())
     assert sums == pytest.approx((4, 2 + 2 * 0.5, 2 + 2 * 9 / 29, 2 + 2 * 26 / 29))
+
+
+@pytest.mark.parametrize("scratch", [1, 2**21])
+def test_a_pack_gives_the_sum_of_its_documents(scratch, monkeypatch):
+    monkeypatch.setattr("sksa_train.ops.plan._CPU_SCRATCH", scratch)
+    own, lengths = SksaConfig(block_size=2, budget=6, sink_tokens=2, local_window=4), [40, 3, 13, 150, 21]
+    torch.manual_seed(0)
+    shapes = [(1, 4, 8), (1, 2, 8), (1, 3, 4), (0.5, 4), (1, 3)]  # per token, and the rest
+    documents = [[torch.randn(int(share * (n + -n % 4)), *rest) for share, *rest in shapes] for n in lengths]
+
+    def quality(lengths, query, key, *indexer):
+        view = View(lengths, 4, torch.device("cpu"))
+        return route_quality(Teacher(query, key, None, 0.5), Indexer(*indexer), own, view)
+
+    alone = sum(quality([n], *document) for n, document in zip(lengths, documents, strict=True))
+    assert alone[0] == 31 + 0 + 4 + 141 + 12
+    torch.testing.assert_close(quality(lengths, *map(torch.cat, zip(*documents, strict=True))), alone)
