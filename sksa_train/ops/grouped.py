@@ -3,11 +3,14 @@
 Nothing here waits for the device, and every sum has a fixed order.
 """
 
+from itertools import pairwise, starmap
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from sksa_train.ops.matmul import matmul_nt, matmul_tn, prefers_onednn
 
 _STRIDE_BYTES = 16  # what `grouped_mm` needs rows to be a multiple of
 
@@ -81,6 +84,19 @@ class _GroupedLinear(torch.autograd.Function):
 
 def _products(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """a[group's rows] @ b[group]; or, if b is a matrix, a[:, group's rows] @ b[group's rows] per group."""
-    if a.is_meta or not a.numel():  # `grouped_mm` takes neither, unless in bf16
-        return a.new_zeros((len(a), b.shape[-1]) if b.dim() == 3 else (len(ends), len(a), b.shape[-1]))
-    return F.grouped_mm(a, b, offs=ends)
+    by_rows = b.dim() == 3
+    shape = (len(a), b.shape[-1]) if by_rows else (len(ends), len(a), b.shape[-1])
+    if a.is_meta or not a.numel():  # `grouped_mm` takes the one only in bf16
+        return a.new_zeros(shape)
+    if not (
+        prefers_onednn(a[: len(a) // len(ends)], b[0]) if by_rows else prefers_onednn(a, b[: len(b) // len(ends)].mT)
+    ):
+        return F.grouped_mm(a, b, offs=ends)
+    # On a CPU `grouped_mm` is one MKL call per group. For large groups, one oneDNN call each is twice as fast.
+    out = a.new_empty(shape)
+    for group, rows in enumerate(starmap(slice, pairwise([0, *ends.tolist()]))):
+        if by_rows:
+            out[rows] = matmul_nt(a[rows], b[group].mT)
+        else:
+            out[group] = matmul_tn(a[:, rows].mT, b[rows])
+    return out

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sksa_train.ops.attention import attend
 from sksa_train.ops.backend import moved
+from sksa_train.ops.grouped import grouped_linear
 from sksa_train.ops.kl import indexer_kl
 from sksa_train.ops.select import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
@@ -109,6 +110,22 @@ class SelfCheck:
         name = f"{'sparse' if sparse else 'dense'} KL ({shape}, {index})"
         self._compare(name, run, (candidates, routes, lse, indexer.weight), (query, key, *indexer[:2]))
 
+    def grouped_products(self, n_in: int, n_out: int) -> None:
+        """PyTorch's own kernel, against its CPU form: with idle groups, and sizes that no tile divides."""
+        ends = torch.tensor([0, 1, 1, _ROWS - 5, _ROWS, _ROWS], dtype=torch.int32)
+        x, grad, weight = self._normal(_ROWS, n_in), self._normal(_ROWS, n_out), self._normal(len(ends), n_out, n_in)
+
+        def run(backend: str, ends: Tensor, grad: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
+            x, weight = (y.detach().requires_grad_() for y in inputs)
+            torch.full_like(weight, torch.nan)  # freed at once, so that a gradient left unwritten shows
+            with torch.enable_grad():
+                out = grouped_linear(x, weight, ends)
+                return dict(
+                    zip(("output", "dX", "dW"), (out, *torch.autograd.grad(out, (x, weight), grad)), strict=True)
+                )
+
+        self._compare(f"the experts' products ({n_in} to {n_out})", run, (ends,), (grad, x, weight))
+
     def _normal(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self.generator).to(self.dtype).float()
 
@@ -132,6 +149,6 @@ class SelfCheck:
             allowed = TOLERANCE[self.dtype] if expected.is_floating_point() else 0
             if not error <= allowed:
                 raise KernelMismatch(
-                    f"the Triton kernels of {name} disagree with their PyTorch twin on {self.device} in {self.dtype}: "
+                    f"the kernels of {name} disagree with their PyTorch twin on {self.device} in {self.dtype}: "
                     f"the error in the {part} is {error:.2g} of its norm, and at most {allowed:g} is allowed"
                 )

@@ -18,7 +18,12 @@ def check_kernels(
     # Dictionaries as ordered sets: layers and stages mostly ask for the same variants.
     attention: dict[tuple[HeadShape, int, bool, IndexShape | None, bool], None] = {}
     indexers: dict[tuple[HeadShape, IndexShape], None] = {}
+    products: dict[tuple[int, int], None] = {}
     for config in configs:
+        if config.expert_layers:
+            # A Mixtral-sized check would take seconds on the CPU, so widths are capped, keeping their alignment.
+            hidden, width = (min(n, 1024 + n % 8) for n in (config.hidden_size, config.moe.intermediate_size // tp))
+            products[hidden, 2 * width] = products[width, hidden] = None
         whole = HeadShape(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
         own = HeadShape(whole.heads // tp, whole.kv_heads // tp, whole.dim)
         attention[own, 1, False, None, cp > 1] = None
@@ -37,6 +42,8 @@ def check_kernels(
             check.selection(index)
             check.kl(whole, index, sparse=False)
             check.kl(whole, index, sparse=True)
+        for sizes_in_and_out in products:
+            check.grouped_products(*sizes_in_and_out)
     except KernelMismatch as error:
         raise UserError(
             f"{error}. Training would be silently wrong. This is torch {torch.__version__} with triton "

@@ -16,7 +16,7 @@ SMALL_MOE = [
     "batch_size=4",
     "stages.lm.losses={lm: 1, balance: 0.5}",
 ]
-SMALL_MOE += ["optimizer={betas: [0, 0.9], eps: 1.0e-2, clip: 0.5}", "stop_after=4"]
+SMALL_MOE += ["optimizer={betas: [0, 0.9], eps: 1.0e-2, clip: 0.5}", "stop_after=4", "data.held_out=null"]
 VARIANTS = {
     "every kind": [
         EVERY_KIND,
@@ -26,7 +26,8 @@ VARIANTS = {
     ],
     "small": SMALL_MOE,
     # Routers start at zero, so every row first picks experts 0 and 1. Three chunks leave one of four ranks no rows.
-    "idle": [*SMALL_MOE, "seq_len=24", "batch_size=1"],
+    "idle": [*SMALL_MOE, "seq_len=24", "batch_size=1", "stop_after=2"],
+    "bf16": [*SMALL_MOE, "dtype=bfloat16", "stop_after=3", "checkpoint.every=9"],
 }
 LAYOUTS = {
     "cp2-tp2-ep2": ("every kind", "parallel.cp=2 parallel.tp=2 parallel.ep=2 micro_batch_size=4"),
@@ -35,29 +36,32 @@ LAYOUTS = {
     "dp2-tp2-zero3": ("small", "parallel.tp=2 parallel.zero=3"),
     "cp4-ep4": ("idle", "parallel.cp=4 parallel.ep=4"),
 }
+# ZeRO-1 is another optimiser class in bf16.
+BF16_LAYOUTS = {
+    "bf16-tp2-zero1": "parallel.tp=2 parallel.zero=1 micro_batch_size=2",
+    "bf16-dp4-zero1": "parallel.zero=1",
+    "bf16-dp4": "",
+}
 
 
-def train(root, name, variant, *overrides):
+def train(root, name, variant, corpus, *overrides):
     real = start.starting_value
     zero_routers = patch.object(start, "starting_value", lambda key, *rest: real(key, *rest) * (".gate." not in key))
     recipe, *settings = VARIANTS[variant]
     with zero_routers if variant == "idle" else nullcontext():
-        train_here(recipe, f"output_dir={root / name}", *settings, *overrides)
+        train_here(recipe, f"output_dir={root / name}", *corpus, *settings, *overrides)
 
 
 def main(root, corpus):
     for name, (variant, layout) in LAYOUTS.items():
         with as_if_large() if name in ("dp4-ep2", "dp2-tp2-zero3") else nullcontext():
-            train(root, name, variant, *corpus, *layout.split())
+            train(root, name, variant, corpus, *layout.split())
     on_rank_zero(lambda: copy_run(root / "dp4-ep2", root / "resumed", 2))
-    train(root, "resumed", "small", *corpus, "parallel.ep=4", "stop_after=3")
-    train(root, "resumed", "small", *corpus, "parallel.tp=2")
-    for zero in (1, 2):
-        for layout in ("tp", "cp"):
-            with as_if_large(), bad_gradient({2}, rank=3, part="experts.down_proj"):
-                settings = [f"parallel.zero={zero}", f"parallel.{layout}=2", "dtype=bfloat16", "stop_after=3"]
-                for ep in (1, 2):
-                    train(root, f"bf16-{layout}-zero{zero}-ep{ep}", "small", *corpus, *settings, f"parallel.ep={ep}")
+    train(root, "resumed", "small", corpus, "parallel.ep=4", "stop_after=3")
+    train(root, "resumed", "small", corpus, "parallel.tp=2")
+    for name, layout in BF16_LAYOUTS.items():
+        with bad_gradient({2}, rank=3, part="experts.down_proj"):
+            train(root, name, "bf16", corpus, "parallel.ep=2", *layout.split())
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import torch
 from sksa_train.errors import UserError
 from sksa_train.train.job import plan_job
 from sksa_train.train.recipe_file import load_recipe
-from tests.train.experts_worker import LAYOUTS, SMALL_MOE, VARIANTS, train
-from tests.train.faults import SMALL, saved_steps
+from tests.train.experts_worker import BF16_LAYOUTS, LAYOUTS, SMALL_MOE, VARIANTS, train
+from tests.train.faults import SMALL, bad_gradient, saved_steps
 from tests.train.jobs import assert_tensors_close, curve, gradients, run, stored_tensors, torchrun
 
 pytestmark = pytest.mark.xdist_group("experts")
@@ -17,7 +17,8 @@ pytestmark = pytest.mark.xdist_group("experts")
 def runs(tmp_path_factory, corpus):
     root = tmp_path_factory.mktemp("experts")
     for variant in VARIANTS:
-        train(root, variant, variant, *corpus)
+        with bad_gradient({2} if variant == "bf16" else ()):
+            train(root, variant, variant, corpus)
     run(torchrun(4, "-m", "tests.train.experts_worker", str(root), *corpus), CUDA_VISIBLE_DEVICES="")
     return root
 
@@ -39,16 +40,15 @@ def test_expert_load_is_logged(runs):
     assert layers == {f"idle_experts/layer_{layer}" for layer in (0, 1, 3, 4)}
 
 
-@pytest.mark.parametrize("zero", [1, 2])
-@pytest.mark.parametrize("layout", ["tp", "cp"])
-def test_bf16_takes_the_norm_of_all_experts_and_skips_a_bad_update_everywhere(layout, zero, runs):
-    sharded, whole = (runs / f"bf16-{layout}-zero{zero}-ep{ep}" for ep in (2, 1))
+@pytest.mark.parametrize("name", BF16_LAYOUTS)
+def test_bf16_takes_the_norm_of_all_experts_and_skips_a_bad_update_everywhere(name, runs):
+    sharded, whole = runs / name, runs / "bf16"
     assert [bool(line.get("skipped")) for line in curve(sharded)] == [False, True, False]
     assert curve(sharded)[2]["grad_norm"] > 0.5
     clipped, expected = gradients(sharded, 3), gradients(whole, 3)
     assert float(torch.cat([x.flatten() for x in clipped.values()]).norm()) == pytest.approx(0.5, rel=1e-5)
-    for name in expected:
-        assert "experts" not in name or (clipped[name] - expected[name]).norm() < 0.1 * expected[name].norm()
+    for key in expected:
+        assert "experts" not in key or (clipped[key] - expected[key]).norm() < 0.1 * expected[key].norm()
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from sksa_train.errors import UserError
-from sksa_train.model.config import ModelConfig, SksaConfig, SummaryConfig
+from sksa_train.model.config import ModelConfig, MoeConfig, SksaConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import View
-from sksa_train.ops import attention_triton, kl_triton, select_triton
+from sksa_train.ops import attention_triton, grouped, kl_triton, select_triton
 from sksa_train.ops.launch import architecture, launch, recording
 from sksa_train.ops.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
 from sksa_train.train.kernel_check import check_kernels
@@ -62,6 +64,14 @@ def test_a_wrong_gradient_stops_the_run(monkeypatch):
     spoil(monkeypatch, attention_triton, "key_tile_kernel", "DK", lambda x: x.mul_(1.05))
     with pytest.raises(UserError, match=r"attention .* disagree .* the error in the dK is 0.05.*make gpu-check"):
         check_kernels([CONFIG], DEVICE, DTYPE)
+
+
+def test_a_gradient_for_an_idle_expert_stops_the_run(monkeypatch):
+    config, real = replace(CONFIG, layers="dense", moe=MoeConfig(experts=2, intermediate_size=8)), grouped._products
+    check_kernels([config], DEVICE, DTYPE)
+    monkeypatch.setattr(grouped, "_products", lambda a, b, ends: real(a, b, ends) + (a.dtype == DTYPE and b.dim() == 2))
+    with pytest.raises(UserError, match=r"experts' products .* the error in the dW"):
+        check_kernels([config], DEVICE, DTYPE)
 
 
 def test_one_wrong_route_is_found(monkeypatch):
