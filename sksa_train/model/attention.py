@@ -11,7 +11,7 @@ from sksa_train.model.config import Layer, ModelConfig
 from sksa_train.model.indexer_loss import kl_loss, route_quality
 from sksa_train.model.indexers import Backbone, SummaryIndexer, TokenIndexer
 from sksa_train.model.norms import HeadNorm
-from sksa_train.model.parts import Linear, Parts
+from sksa_train.model.parts import Linear, Operand, Parts
 from sksa_train.model.passes import Losses, Notes, Pass
 from sksa_train.model.rope import Angles, angles_for, rotate
 from sksa_train.model.summaries import Heads, chunk_attention, pool_groups
@@ -66,7 +66,7 @@ class Attention(nn.Module):
             own = (parts.column(hidden, n, bias) for n in (width, kv_width, kv_width))
             self.q_proj_summary, self.k_proj_summary, self.v_proj_summary = own
 
-    def forward(self, x: Tensor, run: Pass, notes: Notes) -> tuple[Tensor, Losses]:
+    def forward(self, x: Operand, run: Pass, notes: Notes) -> tuple[Tensor, Losses]:
         rows, losses = self._project(x, run), Losses()
         out = (
             self._attend_densely(rows.text, run, notes)
@@ -75,7 +75,7 @@ class Attention(nn.Module):
         )
         if rows.summaries:
             out = torch.cat([out, rows.summaries.output])
-        out = self.o_proj(out.flatten(1))
+        out = self.o_proj(self.parts.operand(out.flatten(1), run.backend))
         if run.as_dense_model:
             notes.dense_output = out
         elif notes.dense_output is not None:
@@ -88,8 +88,8 @@ class Attention(nn.Module):
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (x.shape[1] // self.config.head_dim, self.config.head_dim))
 
-    def _project(self, x: Tensor, run: Pass) -> Rows:
-        view, shared = run.view, self.parts.enter(x)
+    def _project(self, normed: Operand, run: Pass) -> Rows:
+        view, x, shared = run.view, self.parts.unrounded(normed), self.parts.enter(normed)
         q, k, v = (self._heads(projection(shared)) for projection in (self.q_proj, self.k_proj, self.v_proj))
         with_summaries = self.config.has_summaries and not run.as_dense_model
         if with_summaries and not view.is_mid_chunk:
@@ -139,7 +139,7 @@ class WindowedAttention(Attention):
             self.meta_pool_position_bias = nn.Parameter(torch.empty(layer.group_size))
         elif self.pooling == "dimension_wise":
             width = config.num_key_value_heads * config.head_dim
-            self.meta_pool_scorer = parts.column(config.hidden_size, width)
+            self.meta_pool_scorer = parts.scorer(config.hidden_size, width)
             bias = nn.Parameter(torch.empty(layer.group_size, width // parts.size))
             self.meta_pool_position_bias = parts.split(bias, 1)
 

@@ -29,14 +29,15 @@ _CPU_PIECE_ROWS, _DEVICE_PIECE_ROWS, _LEAST_PIECE = 2048, 16384, 256
 class DecoderLayer(nn.Module):
     def __init__(self, config: ModelConfig, layer: Layer, parts: Parts) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = ResidualNorm(config.hidden_size, config.rms_norm_eps, parts)
         self.self_attn = build_attention(config, layer, parts)
-        self.post_attention_layernorm = ResidualNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = ResidualNorm(config.hidden_size, config.rms_norm_eps, parts)
         self.mlp = (MixtureOfExperts if layer.has_experts else MLP)(config, parts)
 
     def forward(self, hidden: Tensor, run: Pass, notes: Notes) -> tuple[Tensor, Losses]:
-        update, losses = self.self_attn(self.input_layernorm(hidden), run, notes)
-        hidden, normed = self.post_attention_layernorm(hidden, update)
+        hidden, normed = self.input_layernorm(hidden, None, run.backend)
+        update, losses = self.self_attn(normed, run, notes)
+        hidden, normed = self.post_attention_layernorm(hidden, update, run.backend)
         return hidden + self.mlp(normed, run, notes, losses), losses
 
 

@@ -1,17 +1,10 @@
 """The SwiGLU feed-forward block."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.parts import Parts
+from sksa_train.model.parts import Operand, Parts
 from sksa_train.model.passes import Losses, Notes, Pass
-from sksa_train.ops.fusion import fused
-
-
-@fused
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up
 
 
 class MLP(nn.Module):
@@ -22,6 +15,6 @@ class MLP(nn.Module):
         self.up_proj = parts.column(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.down_proj = parts.row(config.intermediate_size, config.hidden_size, config.mlp_bias)
 
-    def forward(self, x: Tensor, run: Pass, notes: Notes, losses: Losses) -> Tensor:
+    def forward(self, x: Operand, run: Pass, notes: Notes, losses: Losses) -> Tensor:
         x = self.parts.enter(x)
-        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(self.parts.swiglu(self.gate_proj(x), self.up_proj(x), run.backend))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.parts import Linear, Parts
+from sksa_train.model.parts import Linear, Operand, Parts
 from sksa_train.model.passes import Losses, Notes, Pass
 from sksa_train.ops.matmul import linear
 
@@ -15,11 +15,6 @@ class Router(Linear):
         return linear(x.float(), self.weight.float()).softmax(1)
 
 
-def top_experts(probabilities: Tensor, top_k: int) -> Tensor:
-    """Likeliest first. The lower index wins a tie, which `topk` does not promise."""
-    return probabilities.detach().argsort(dim=1, descending=True, stable=True)[:, :top_k].contiguous()
-
-
 class MixtureOfExperts(nn.Module):
     def __init__(self, config: ModelConfig, parts: Parts) -> None:
         super().__init__()
@@ -27,10 +22,10 @@ class MixtureOfExperts(nn.Module):
         self.gate = Router(config.hidden_size, self.moe.experts, bias=False)
         self.experts = parts.experts(self.moe.experts, config.hidden_size, self.moe.intermediate_size)
 
-    def forward(self, x: Tensor, run: Pass, notes: Notes, losses: Losses) -> Tensor:
-        probabilities = self.gate(x)
+    def forward(self, x: Operand, run: Pass, notes: Notes, losses: Losses) -> Tensor:
+        probabilities = self.gate(self.parts.unrounded(x))
         if notes.experts is None:
-            notes.experts = top_experts(probabilities, self.moe.top_k)
+            notes.experts = self.parts.top_experts(probabilities, self.moe.top_k, run.backend)
         if run.samples is not None:
             losses["balance"] = _balance_loss(probabilities, run, notes)
         weights = probabilities.gather(1, notes.experts)

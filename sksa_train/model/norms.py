@@ -4,20 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sksa_train.model.parts import Parts
+from sksa_train.model.parts import Operand, Parts
 from sksa_train.model.rope import Angles, rotate
 from sksa_train.ops.fusion import fused
-
-
-@fused
-def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x, weight.shape, weight, eps)
-
-
-@fused
-def _add_and_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    total = x + update
-    return total, F.rms_norm(total, weight.shape, weight, eps)
+from sksa_train.ops.rows import rms_norm
 
 
 @fused
@@ -31,13 +21,19 @@ class RMSNorm(nn.Module):
         self.weight, self.eps = nn.Parameter(torch.empty(width)), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return _norm(x, self.weight, self.eps)
+        return rms_norm(x, self.weight, self.eps)
 
 
-class ResidualNorm(RMSNorm):
-    def forward(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+class ResidualNorm(nn.Module):
+    """The norm before an attention or MLP block."""
+
+    def __init__(self, width: int, eps: float, parts: Parts) -> None:
+        super().__init__()
+        self.weight, self.eps, self.parts = nn.Parameter(torch.empty(width)), eps, parts
+
+    def forward(self, x: Tensor, update: Tensor | None, backend: str) -> tuple[Tensor, Operand]:
         """x + update, and its norm."""
-        return _add_and_norm(x, update, self.weight, self.eps)
+        return self.parts.norm(x, update, self.weight, self.eps, backend)
 
 
 class HeadNorm(nn.Module):
@@ -52,4 +48,4 @@ class HeadNorm(nn.Module):
         weight = None if self.weight is None else self.parts.enter(self.weight)
         if angles is not None:
             return _norm_and_rotate(x, weight, self.eps, angles)
-        return x if weight is None else _norm(x, weight, self.eps)
+        return x if weight is None else rms_norm(x, weight, self.eps)

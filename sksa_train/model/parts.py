@@ -1,9 +1,18 @@
-"""The layers that a model is built from. These are whole; training hands in tensor-parallel ones."""
+"""The layers that a model is built from. These are whole and in floating point.
+
+Training hands in tensor-parallel ones, and a quantised export int8 ones.
+"""
+
+from typing import Any
 
 from torch import Tensor, nn
 
 from sksa_train.model.experts import Experts
 from sksa_train.ops.matmul import linear
+from sksa_train.ops.rows import add_and_norm, swiglu, top_experts
+
+# Rows as `column`, `row` and `experts` layers read them, which can be sliced. Here a plain tensor.
+Operand = Any
 
 
 class Linear(nn.Linear):
@@ -33,6 +42,10 @@ class Parts:
         """Inputs are split, and every rank gets the whole output."""
         return Linear(n_in, n_out, bias)
 
+    def scorer(self, n_in: int, n_out: int) -> nn.Module:
+        """A `column` that is never quantised, and so reads a tensor."""
+        return self.column(n_in, n_out)
+
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
         """Its `weight` holds this rank's rows, the last ranks' padded to the same number."""
         return Embedding(vocab_size, width)
@@ -40,6 +53,25 @@ class Parts:
     def experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
         """Each expert's columns are split. Inputs must have passed through `enter`, and the output needs `sum`."""
         return Experts(count, hidden_size, intermediate_size)
+
+    def operand(self, x: Tensor, backend: str) -> Operand:
+        return x
+
+    def norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, backend: str
+    ) -> tuple[Tensor, Operand]:
+        """x + update, and its RMSNorm."""
+        return add_and_norm(x, update, weight, eps)
+
+    def unrounded(self, x: Operand) -> Tensor:
+        """A result of `norm`, for the readers that are never quantised."""
+        return x
+
+    def swiglu(self, gate: Tensor, up: Tensor, backend: str) -> Operand:
+        return swiglu(gate, up)
+
+    def top_experts(self, probabilities: Tensor, top_k: int, backend: str) -> Tensor:
+        return top_experts(probabilities, top_k)
 
     def split(self, parameter: nn.Parameter, dim: int) -> nn.Parameter:
         """Declare that a parameter is this rank's slice along `dim`."""

@@ -74,8 +74,11 @@ class Reference:
         self.routing[index] = probabilities[self.text], chosen[self.text]
         weights = probabilities * chosen
         weights = weights / weights.sum(-1, keepdim=True) if moe.renormalize else weights
-        gate, up = torch.einsum("th,egih->gtei", x, self.weights[f"{self.prefix}mlp.experts.gate_up_proj"])
-        down = self.weights[f"{self.prefix}mlp.experts.down_proj"]
+        stacked = (self.weights[f"{self.prefix}mlp.experts.{name}_proj"] for name in ("gate_up", "down"))
+        return self.experts(x, weights, *stacked)
+
+    def experts(self, x, weights, gate_up, down):
+        gate, up = torch.einsum("th,egih->gtei", x, gate_up)
         return torch.einsum("te,tei,ehi->th", weights, F.silu(gate) * up, down)
 
     def attention(self, x, layer, sparse):

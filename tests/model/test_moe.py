@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from sksa_train.model import moe
+from sksa_train.model import moe, parts
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import View
 from sksa_train.train.batches import Counts, Pack
@@ -44,7 +44,7 @@ def test_the_balance_loss_is_that_of_transformers_on_each_samples_text_over_top_
 
 def test_the_lower_expert_wins_a_tie():
     probabilities = torch.tensor([1.0, 3, 2, 3]).repeat(5, 16)
-    assert moe.top_experts(probabilities, 3).tolist() == [[1, 3, 5]] * 5
+    assert parts.top_experts(probabilities, 3).tolist() == [[1, 3, 5]] * 5
 
 
 def test_routing_is_fp32_in_a_bf16_model():
@@ -54,8 +54,8 @@ def test_routing_is_fp32_in_a_bf16_model():
 
 
 def test_recompute_keeps_each_forwards_own_experts(monkeypatch):
-    calls, real = [], moe.top_experts
-    monkeypatch.setattr(moe, "top_experts", lambda *arguments: calls.append(1) or real(*arguments))
+    calls, real = [], parts.top_experts
+    monkeypatch.setattr(parts, "top_experts", lambda *arguments: calls.append(1) or real(*arguments))
     gradients = []
     for recompute in (False, True):
         model = random_model(CONFIG)

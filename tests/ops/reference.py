@@ -63,3 +63,9 @@ def row_kl(target, scores, mask):
     target = target / target.sum(-1, keepdim=True).clamp(min=1e-300)
     log_student = scores.masked_fill(~mask, -1e300).log_softmax(-1).masked_fill(~mask, 0)
     return (target * (target.clamp(min=1e-12).log() - log_student)).sum(-1)
+
+
+def rounded_to_int8(x):
+    """Each row on its grid of 256 values. Dividing by the peak first leaves the peak's own tie exact."""
+    peak = x.double().abs().amax(-1, keepdim=True)
+    return (x / peak * 127.5).nan_to_num().round().clamp(-128, 127) * peak / 127.5

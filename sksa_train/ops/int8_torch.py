@@ -1,0 +1,86 @@
+"""The int8 operators in PyTorch. Sums of products are exact, on every processor."""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sksa_train.ops.grouped import Dispatch
+from sksa_train.ops.rows import add_and_norm, swiglu
+
+Rounded = tuple[Tensor, Tensor]  # int8 [rows, width], and the fp32 scale of each row [rows, 1]
+
+# A row's peak is 127.5 steps from zero, which is a tie. A hair more lets no rounding error decide it.
+STEPS, STEPS_AND_A_HAIR = 127.5, 127.5 + 2**-15
+# Below the first, a peak has no finite inverse. The second gives such a row fp32's epsilon as its scale.
+LEAST_PEAK, ZERO_ROW_PEAK = 1e-30, STEPS * 2**-23
+_EXACT_TERMS = 1024  # this many products of up to 2^14 add up exactly in fp32
+_CACHED_WEIGHTS = 2**17  # widened to fp32, they stay in a core's cache
+
+
+def quantize_rows(x: Tensor) -> Rounded:
+    """Symmetric int8 with one scale per row of the last dimension: x is about values * scale."""
+    x = x.detach().float()
+    work = x.abs()
+    peak = F.threshold_(work.amax(-1, keepdim=True), LEAST_PEAK, ZERO_ROW_PEAK)
+    values = torch.mul(x, STEPS_AND_A_HAIR / peak, out=work).round_().clamp_max_(127).to(torch.int8)
+    return values, peak.div_(STEPS)
+
+
+def norm_and_quantize(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Rounded]:
+    total, normed = add_and_norm(x, update, weight, eps)
+    return total, normed, quantize_rows(normed)
+
+
+def swiglu_and_quantize(gate: Tensor, up: Tensor) -> Rounded:
+    return quantize_rows(swiglu(gate.float(), up))
+
+
+@cache
+def _has_int8_instructions() -> bool:
+    """Without AVX-512 VNNI, `_int_mm` is a scalar loop. If oneDNN is told not to use it, its sums saturate."""
+    if not (torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()):
+        return False
+    largest = torch.full((64, 64), 127, dtype=torch.int8, device="cpu")
+    return bool((torch._int_mm(largest, largest.T) == 64 * 127**2).all())
+
+
+def integer_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b.T of int8 matrices, in int32."""
+    if a.is_cpu and torch.backends.mkldnn.enabled and _has_int8_instructions():
+        return torch._int_mm(a, b.T)
+    return _product_in_fp32(a, b)
+
+
+def _product_in_fp32(a: Tensor, b: Tensor) -> Tensor:
+    """Widens a block of the weights at a time: for few rows, one that is multiplied while still cached."""
+    total = a.new_zeros(len(a), len(b), dtype=torch.int32)
+    for terms, weights in zip(a.float().split(_EXACT_TERMS, 1), b.split(_EXACT_TERMS, 1), strict=True):
+        step = _CACHED_WEIGHTS * max(torch.get_num_threads(), len(a) // 8) // terms.shape[1]
+        for block, sums in zip(weights.split(step), total.split(step, 1), strict=True):
+            # Autocast leaves a product with `out` alone.
+            sums += torch.mm(terms, block.float().T, out=terms.new_empty(sums.shape)).int()
+    return total
+
+
+def product(x: Rounded, weight: Rounded, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out = integer_product(x[0], weight[0]).float().mul_(x[1]).mul_(weight[1].T)
+    return (out if bias is None else out.add_(bias)).to(dtype)
+
+
+def mix_experts(
+    x: Rounded, experts: Tensor, weights: Tensor, gate_up: Rounded, down: Rounded, dtype: torch.dtype
+) -> Tensor:
+    dispatch = Dispatch(experts, len(down[0]))
+    ends = dispatch.ends.tolist()
+    values, scale = x[0][dispatch.rows], x[1][dispatch.rows]
+    weights = weights.flatten()[dispatch.slots, None]
+    out = weights.new_zeros(x[0].shape)
+    for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        if start < end:
+            both = product((values[start:end], scale[start:end]), (gate_up[0][expert], gate_up[1][expert]), None, dtype)
+            hidden = swiglu_and_quantize(*both.chunk(2, 1))
+            result = product(hidden, (down[0][expert], down[1][expert]), None, dtype)
+            out.index_add_(0, dispatch.rows[start:end], result * weights[start:end])
+    return out.to(dtype)

@@ -1,0 +1,32 @@
+"""Row-wise arithmetic that floating-point and int8 models share."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from sksa_train.ops.fusion import fused
+
+
+@fused
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+@fused
+def _add_and_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x + update
+    return total, F.rms_norm(total, weight.shape, weight, eps)
+
+
+def add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """x + update, and its norm."""
+    return (x, rms_norm(x, weight, eps)) if update is None else _add_and_norm(x, update, weight, eps)
+
+
+@fused
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def top_experts(probabilities: Tensor, top_k: int) -> Tensor:
+    """Likeliest first. The lower index wins a tie, which `topk` does not promise."""
+    return probabilities.detach().argsort(dim=1, descending=True, stable=True)[:, :top_k].contiguous()
