@@ -38,7 +38,7 @@ def _balance_loss(probabilities: Tensor, run: Pass, notes: Notes) -> Tensor:
     """Per real text row, E Σ_e f_e p_e: f_e is expert e's share of all choices in the row's sample."""
     assert run.samples is not None and notes.experts is not None
     text = probabilities[: run.view.n_text]
-    if notes.expert_load is None:
+    if notes.expert_shares is None:
         counts = run.samples @ torch.zeros_like(text).scatter_(1, notes.experts[: len(text)], 1)
         notes.expert_load, counts = counts.sum(0), run.view.sum_over_shards(counts)
         notes.expert_shares = counts / counts.sum(1, keepdim=True).clamp(min=1)

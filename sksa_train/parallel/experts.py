@@ -34,7 +34,7 @@ class _RoundTrip:
         sending = torch.stack([(slots > 0).sum(0), slots.sum(0)], 1)  # per rank: rows, and their slots there
         receiving = self._all_to_all(sending, [1] * n_ranks, [1] * n_ranks)
         if experts.is_meta:
-            n_rows, n_slots = _evenly_loaded(*experts.shape, held, n_ranks)
+            n_rows, n_slots = _evenly_loaded(len(experts), experts.shape[1], held, n_ranks)
             self.sent, self.received = [n_rows] * n_ranks, [n_rows] * n_ranks
         else:
             # The layer's one wait for the device: all-to-all takes its sizes from the host.

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from sksa_train.errors import UserError
+
 
 @dataclass(frozen=True)
 class Mesh:
@@ -56,6 +58,11 @@ def join_job(timeout_minutes: int = 30) -> torch.device:
     local_rank, timeout = int(os.environ.setdefault("LOCAL_RANK", "0")), timedelta(minutes=timeout_minutes)
     device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
+        if (here := int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))) > (gpus := torch.cuda.device_count()):
+            raise UserError(
+                f"this node runs {here} ranks but has {gpus} GPU(s); launch at most {gpus}, "
+                "or hide the GPUs with CUDA_VISIBLE_DEVICES="
+            )
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         if "WORLD_SIZE" in os.environ:

@@ -80,19 +80,20 @@ class Job:
     def data_parallel_size(self, world_size: int) -> int:
         """Checks that the layout fits every stage."""
         tp, cp, ep = self.recipe.parallel.tp, self.recipe.parallel.cp, self.recipe.parallel.ep
+        for stage in self.stages:
+            _check_split(stage.config, self.recipe.parallel)
         if world_size % (tp * cp):
             raise UserError(
                 f"parallel.tp x parallel.cp is {tp} x {cp}, which does not divide the job's {world_size} rank(s); "
-                f"launch a multiple of {tp * cp} with torchrun, or lower them"
+                f"launch a multiple of {tp * cp} with `sksa-train launch --ranks`, or lower them"
             )
         dp, micro = world_size // (tp * cp), self.recipe.micro_batch_size
         if dp * cp % ep:
             raise UserError(
                 f"parallel.ep is {ep}, which does not divide the job's {dp * cp} dp x cp rank(s); "
-                f"launch a multiple of {tp * math.lcm(cp, ep)} with torchrun, or lower it"
+                f"launch a multiple of {tp * math.lcm(cp, ep)} with `sksa-train launch --ranks`, or lower it"
             )
         for stage in self.stages:
-            _check_split(stage.config, self.recipe.parallel)
             if stage.batch_size % (dp * micro):
                 raise UserError(
                     f"batch_size is {stage.batch_size} in stage {stage.name}, but {dp} data-parallel rank(s) take "

@@ -9,6 +9,8 @@ from sksa_train.model.config import MAX_POSITIONS
 from sksa_train.model.parameters import ParameterGroup
 from sksa_train.ops.backend import Backend
 
+MAX_STAGES = 256
+
 
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
@@ -18,6 +20,10 @@ def _not_a_flag(value: Any) -> Any:
 
 def _as_weights(value: Any) -> Any:
     return {value: 1} if isinstance(value, str) else value
+
+
+def _as_groups(value: Any) -> Any:
+    return [value] if isinstance(value, str) and value != "all" else value
 
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
@@ -66,7 +72,7 @@ class Stage(Section):
     """Names the stage in logs and overrides."""
     steps: Natural
     """Updates. With 0 the stage trains nothing, but its `model` changes hold for later stages."""
-    train: Literal["all"] | list[ParameterGroup] = "all"
+    train: Annotated[Literal["all"] | list[ParameterGroup], BeforeValidator(_as_groups)] = "all"
     """What trains: `all` that the losses reach, or some of backbone, summary, pooling and indexer."""
     losses: LossWeights = LossWeights(lm=1)
     """Each loss's weight. By default, `lm` alone."""
@@ -175,7 +181,7 @@ class Recipe(Section):
     """Samples per update, over all ranks."""
     micro_batch_size: Count = 1
     """Samples that a rank runs at once. Accumulation follows from this and the world size."""
-    stages: Annotated[list[Stage], Field(min_length=1)]
+    stages: Annotated[list[Stage], Field(min_length=1, max_length=MAX_STAGES)]
     optimizer: Optimizer = Optimizer()
     parallel: Parallel = Parallel()
     backend: Backend = "auto"

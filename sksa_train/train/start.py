@@ -42,7 +42,11 @@ def find_start(job: Job, batches: Batches) -> Start:
     if step > job.last_step:
         changes.append(f"it is at step {step}, and the stages now end at {job.last_step}")
     if changes:
-        fix = "start a run in another output_dir with `init` or `branch_from`" if own else "use `init` instead"
+        fix = (
+            "choose another output_dir (with `init` or `branch_from` to keep these weights)"
+            if own
+            else "use `init` instead"
+        )
         listed = "".join(f"\n  {change}" for change in changes)
         raise UserError(f"{checkpoint.folder} belongs to a different recipe:{listed}\nUndo the change, or {fix}")
     say(f"continuing from step {step} of {checkpoint.folder}")
