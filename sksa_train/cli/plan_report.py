@@ -12,7 +12,9 @@ from sksa_train.data.lengths import Lengths
 from sksa_train.data.tokenizer import BYTES
 from sksa_train.errors import UserError
 from sksa_train.hf.runtimes import describe_runtimes
+from sksa_train.model.config import ModelConfig
 from sksa_train.model.parameters import parameter_group, parameter_shapes
+from sksa_train.train.flops import active_size
 from sksa_train.train.job import Job, StagePlan
 from sksa_train.train.sizing.layouts import USABLE_SHARE, best_layouts, recipe_layout
 from sksa_train.train.sizing.needs import Layout, Needs
@@ -22,6 +24,8 @@ _LAYOUTS_SHOWN = 5
 
 def plan_report(job: Job, world_size: int, card_bytes: float, gpus_per_node: int) -> Iterator[str]:
     yield _stages(job)
+    if job.final_config.expert_layers:
+        yield _experts(job.final_config)
     yield "\n  ".join(["Data", *_data(job)])
     yield "\n  ".join(["Runtimes that load the result", *describe_runtimes(job.final_config)])
     needs = Needs(job, torch.device("cuda"))
@@ -45,6 +49,17 @@ def _stages(job: Job) -> str:
         rows.append([stage.name, stage.spec.steps, batch, *counts, size(4 * parameters + 8 * trained)])
     rows.append(["total", job.last_step, "", count(sum(map(_tokens, job.stages))), "", "", ""])
     return "Stages\n" + table(["stage", "steps", "batch", "tokens", "parameters", "trained", "checkpoint"], rows)
+
+
+def _experts(config: ModelConfig) -> str:
+    shapes, moe = parameter_shapes(config), config.moe
+    total = sum(shape.numel() for shape in shapes.values())
+    active = sum(active_size(name, shape, config) for name, shape in shapes.items())
+    return (
+        f"Experts\n  {moe.top_k} of {moe.experts} per token, in {len(config.expert_layers)} layer(s): "
+        f"{count(active)} of {count(total)} parameters are active\n"
+        "  memory and traffic assume an even load; with ep, a rank whose experts are popular needs more"
+    )
 
 
 def _data(job: Job) -> Iterator[str]:
@@ -83,7 +98,7 @@ def _per_rank(needs: Needs, layout: Layout, card_bytes: float) -> Iterator[str]:
         ([name, *map(size, (*parts, sum(parts)))] for name, parts in memory),
     )
     yield "Sent per GPU and update\n" + table(
-        ["stage", "micro-batches", "tp", "cp", "ZeRO"],
+        ["stage", "micro-batches", "tp", "cp", "ep", "ZeRO"],
         ([stage.name, needs.accumulation(stage, layout), *map(size, needs.traffic(stage, layout))] for stage in stages),
     )
 
@@ -96,10 +111,11 @@ def _layouts(needs: Needs, layouts: list[Layout], card_bytes: float) -> str:
         )
     rows = (
         [
-            f"parallel.cp={layout.cp} parallel.tp={layout.tp} parallel.zero={layout.zero}",
+            f"parallel.cp={layout.cp} parallel.tp={layout.tp} parallel.zero={layout.zero}"
+            + (f" parallel.ep={layout.ep}" if needs.job.final_config.expert_layers else ""),
             layout.dp,
             size(needs.peak_memory(layout)),
-            size(sum(needs.mean_traffic(layout))),
+            size(needs.mean_traffic(layout)),
         ]
         for layout in layouts
     )

@@ -26,7 +26,7 @@ from sksa_train.train.zero_state import ZeroState, forgetting_recomputed_modules
 deepspeed.utils.logger.setLevel(logging.ERROR)
 # Otherwise a CPU job starts by compiling a shared-memory all-reduce for most of a minute.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-_BUCKET_ELEMENTS = 10**8
+BUCKET_ELEMENTS = 10**8
 
 
 class Update(NamedTuple):
@@ -107,7 +107,7 @@ class Engine:
 
     def _deepspeed_config(self) -> dict[str, Any]:
         trained = sum(getattr(p, "ds_numel", p.numel()) for p in self.lm.parameters() if p.requires_grad)
-        bucket = min(_BUCKET_ELEMENTS, trained + 1024)
+        bucket = min(BUCKET_ELEMENTS, trained + 1024)
         return {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": self.stage.batch_size // self.mesh.dp.size() // self.recipe.micro_batch_size,

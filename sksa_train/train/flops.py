@@ -1,4 +1,4 @@
-"""The arithmetic that a step needs. Attention counts the pairs that are selected, not all."""
+"""The arithmetic that a step needs. It counts the pairs and the experts that are selected, not all."""
 
 import time
 from functools import cache
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.parameters import parameter_group, parameter_shapes
+from sksa_train.model.parameters import is_expert, parameter_group, parameter_shapes
 from sksa_train.model.visible import candidate_counts, keys_seen
 from sksa_train.ops.matmul import matmul_nt
 from sksa_train.train.job import StagePlan
@@ -29,7 +29,7 @@ class Work:
         width = config.num_attention_heads * config.head_dim
         per_token = np.full(stage.seq_len, _matrix_flops(stage, backward, sparse))
         if losses.distill_logits or losses.distill_attention:
-            backbone = sum(shape.numel() for shape in _matrices(config, "backbone").values())
+            backbone = sum(_matrices(config, "backbone").values())
             per_token += 2 * backbone + 4 * width * (position + 1.0) * config.num_hidden_layers
         for layer in config.layer_specs:
             pairs = keys_seen(position, config, layer, sparse).astype(float)
@@ -47,13 +47,19 @@ class Work:
         return float(self._by_length[lengths].sum())
 
 
-def _matrices(config: ModelConfig, group: str) -> dict[str, torch.Size]:
+def active_size(name: str, shape: torch.Size, config: ModelConfig) -> int:
+    """How many of a parameter's elements one row meets."""
+    return shape[1:].numel() * config.moe.top_k if is_expert(name) else shape.numel()
+
+
+def _matrices(config: ModelConfig, group: str) -> dict[str, int]:
+    """Their active sizes."""
     shapes = parameter_shapes(config)
     shapes.setdefault("lm_head.weight", shapes.pop("model.embed_tokens.weight"))
     return {
-        n: shape
-        for n, shape in shapes.items()
-        if parameter_group(n) == group and n.endswith("weight") and len(shape) > 1
+        name: active_size(name, shape, config)
+        for name, shape in shapes.items()
+        if parameter_group(name) == group and (is_expert(name) or (name.endswith("weight") and len(shape) > 1))
     }
 
 
@@ -63,7 +69,7 @@ def _matrix_flops(stage: StagePlan, backward: bool, sparse: bool) -> float:
     summary_rows = config.has_summaries / config.chunk_size
     for group in ("backbone", "summary", "pooling", "indexer"):
         trained = group in stage.trained
-        for name, shape in _matrices(config, group).items():
+        for name, weights in _matrices(config, group).items():
             passes = 1 + backward + trained
             if name == "lm_head.weight":
                 rows = float(backward)
@@ -72,7 +78,7 @@ def _matrix_flops(stage: StagePlan, backward: bool, sparse: bool) -> float:
                 rows = summary_rows if "chunk_q" in name else 1 / config.sksa.block_size if "key_proj" in name else 1
             else:
                 rows = summary_rows + (group == "backbone")
-            total += 2 * shape.numel() * rows * passes
+            total += 2 * weights * rows * passes
     return total
 
 

@@ -11,8 +11,10 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
+from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, list_checkpoints
 from sksa_train.errors import UserError
 from sksa_train.parallel.mesh import from_all_ranks, join_job
@@ -25,6 +27,8 @@ from sksa_train.train.metrics import METRICS, Line, read_metrics
 from sksa_train.train.trainer import Trainer, train
 
 _MICRO_BATCHES = 2  # per update, at most: the second meets the first's gradients
+_ADAM_TOLERANCE = 0.05  # moments that start again are off by far more, and gradients' last bits by far less
+_UPDATES = "Adam's count of updates"
 _SAMPLED_STEPS = 4  # of the real data, for its cost
 
 
@@ -56,11 +60,13 @@ def run_trial(job: Job, steps: int) -> TrialResult | None:
             if not trainer.run():
                 raise UserError("the check was stopped before its end")
         result = on_rank_zero(lambda: TrialResult(collectives, _stage_results(job, trial, steps), *_saving(folder)))
+        adam = _adam_state(folder)
         unbroken = on_rank_zero(lambda: _undo_last_step(folder))
         say("resuming, to repeat the last step")
         # A longer stage that stops at the same step: it needs no second export.
         train(_with_settings(_shortened(job, dp, steps, extra=2), stop_after=trial.last_step, log={"every": 1}))
         on_rank_zero(lambda: _compare(unbroken, read_metrics(folder)[-1]))
+        _compare_adam(adam, _adam_state(folder))
     return result
 
 
@@ -148,3 +154,23 @@ def _compare(unbroken: Line | None, resumed: Line) -> None:
         # Not bit for bit: with `deterministic: false` gradients vary in their last bits.
         if not np.isclose(resumed[key], unbroken[key], rtol=1e-3 if key == "grad_norm" else 1e-5, atol=0):
             raise UserError(f"after a resume {key} is {resumed[key]}, but it was {unbroken[key]} without one")
+
+
+def _adam_state(folder: Path) -> dict[str, float]:
+    """In the newest checkpoint: the count of updates, and each moment's norm. The ranks share the reading."""
+    checkpoints = list_checkpoints(folder / CHECKPOINTS)
+    newest, norms = checkpoints[max(checkpoints)], {}
+    names = sorted(name for name in newest.tensors.shapes if name.startswith("adam."))
+    for name in names[dist.get_rank() :: dist.get_world_size()]:
+        moment = torch.empty(newest.tensors.shapes[name], dtype=torch.float32)
+        newest.tensors.fill([Piece.whole(name, moment)])
+        norms[f"the norm of {name}"] = float(moment.norm())
+    found = {key: value for part in from_all_ranks(norms) for key, value in part.items()}
+    return {_UPDATES: newest.state["adam_updates"]} | found
+
+
+def _compare_adam(unbroken: dict[str, float], resumed: dict[str, float]) -> None:
+    """A step's losses come before its update, so they cannot show that the optimiser forgot its state."""
+    for key, value in unbroken.items():
+        if not np.isclose(resumed[key], value, rtol=0 if key == _UPDATES else _ADAM_TOLERANCE, atol=0):
+            raise UserError(f"after a resume {key} is {resumed[key]:g}, but it was {value:g} without one")

@@ -1,6 +1,7 @@
 """`sksa-train plan`, as a user reads it."""
 
 import re
+from itertools import takewhile
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ import yaml
 from typer.testing import CliRunner
 
 from sksa_train.cli.app import app
+from sksa_train.cli.plan_report import plan_report
+from sksa_train.train.job import plan_job
+from sksa_train.train.recipe_file import load_recipe
 from sksa_train.train.sizing.layouts import USABLE_SHARE, best_layouts
 from sksa_train.train.sizing.needs import Layout, Needs
 from tests.parallel.published import MODEL, published_job
@@ -50,15 +54,33 @@ def test_data_and_impossible_layouts_are_explained(tmp_path):
     assert "No layout fits 1.0 GiB" in output
 
 
-@pytest.mark.parametrize("card_gib", [5, 12])
-def test_the_search_finds_the_best_of_all_layouts(card_gib):
-    needs = Needs(published_job(["dense"] * 4, 16384, model={"vocab_size": 8192}, batch_size=4), torch.device("cuda"))
+def test_the_recipe_for_qwen3_30b_a3b_fits_32_h100s(tmp_path):
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)  # the other defaults are its sizes
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.Qwen3MoeForCausalLM(config)
+    job = plan_job(load_recipe("qwen3_30b_a3b_sksa_128k", [f"init={tmp_path}"]))
+    sections = plan_report(job, 32, 80 * 2**30, 8)  # the search, which is slow, comes after these
+    output = "\n".join(takewhile(lambda section: not section.startswith("Sent"), sections))
+    assert re.search(rf"extend_128k .* {model.num_parameters() / 1e9:.1f}B +30.5B", output)
+    total, active = map(float, re.search(r"([\d.]+)B of ([\d.]+)B parameters are active", output).groups()[::-1])
+    assert total - active == pytest.approx(48 * 120 * 3 * 2048 * 768 / 1e9, abs=0.06)
+    assert "dp 4, cp 8, tp 1, ep 8, ZeRO-1, in bfloat16: fits 80.0 GiB" in output
+
+
+@pytest.mark.parametrize(("card_gib", "experts"), [(5, 0), (12, 0), (12, 6)])
+def test_the_search_finds_the_best_of_all_layouts(card_gib, experts):
+    model = {"vocab_size": 8192, "moe": {"experts": experts, "intermediate_size": 512 * experts}}
+    needs = Needs(published_job(["dense"] * 4, 16384, model=model, batch_size=4), torch.device("cuda"))
     everything = [
-        Layout(dp, cp, tp, zero)
+        Layout(dp, cp, tp, zero, ep)
         for dp, cp, tp in ((4, 2, 1), (2, 4, 1), (1, 8, 1), (4, 1, 2), (2, 2, 2), (1, 4, 2), (2, 1, 4), (1, 2, 4))
-        for zero in (2, 1, 3)
+        for zero, ep in [(2, 1), (1, 1), (3, 1)] + [(2, 2), (1, 2)] * bool(experts)
     ]
     fitting = [layout for layout in everything if needs.peak_memory(layout) <= USABLE_SHARE * card_gib * 2**30]
-    fitting.sort(key=lambda layout: sum(needs.mean_traffic(layout)))
-    expected = [x for index, x in enumerate(fitting) if x[:3] not in [earlier[:3] for earlier in fitting[:index]]]
-    assert len(expected) > 2 and best_layouts(needs, 8, 4, card_gib * 2**30, 2) == expected[:2]
+    expected = {}
+    for layout in sorted(fitting, key=needs.mean_traffic):
+        expected.setdefault(layout._replace(zero=0), layout)
+    found = best_layouts(needs, 8, 4, card_gib * 2**30, 2)
+    assert len(expected) > 2 and found == list(expected.values())[:2]
+    assert any(layout.ep > 1 for layout in found) == bool(experts)

@@ -9,16 +9,19 @@ from sksa_train.hf.sources import open_source
 from sksa_train.train.metrics import read_metrics
 from sksa_train.train.recipe_file import bundled_recipes, load_recipe
 from tests.hf.test_import import SIZES, save
+from tests.hf.test_moe import FAMILIES
 from tests.train.jobs import train_here
 
 HYBRID = {"cksa", "sksa"}
 # The layer kinds at the end, and billions of tokens at full size.
 EXPECTED = {
     "demo": (HYBRID, 0),
+    "moe_demo": (HYBRID, 0),
     "ksa_1_9b": ({"ksa", "full"}, 338),
     "ksa_1_9b_v2": (HYBRID, 29),
     "qwen3_4b_sksa_128k": (HYBRID, 114),
     "qwen3_4b_sksa_128k_20b": (HYBRID, 20),
+    "qwen3_30b_a3b_sksa_128k": (HYBRID, 114),
     "llama3_8b_dsa_128k": ({"dsa"}, 946),
     "qwen3_4b_dsa_32k": ({"dsa"}, 12),
     "smollm2_135m_sksa": ({"sksa"}, 0),
@@ -31,6 +34,7 @@ SMALL = [
         "batch_size=1",
         "micro_batch_size=1",
         "parallel.cp=1",
+        "parallel.ep=1",
         "tokenizer=null",
         "dtype=float32",
         "eval.samples=1",
@@ -54,7 +58,8 @@ def scaled_down(name, folder):
     if recipe.init.startswith("runs/"):
         return [*overrides, f"init={folder / recipe.init.removeprefix('runs/')}"]
     family, depth = "Qwen3" if "Qwen" in recipe.init else "Llama", 30 if name == "smollm2_135m_cksa" else 4
-    save(folder / "dense", family, **TINY | {"num_hidden_layers": depth})
+    family += "Moe" * ("A3B" in recipe.init)
+    save(folder / "dense", family, **TINY | FAMILIES.get(family, {}) | {"num_hidden_layers": depth})
     return [*overrides, f"init={folder / 'dense'}"]
 
 

@@ -23,6 +23,7 @@ MODEL = {
     "sksa": {"budget": BUDGET, "local_window": L, "heads": J, "head_dim": E, "query_rank": 64},
     "dsa": {"budget": BUDGET, "heads": J, "head_dim": E, "query_rank": 64},
 }
+MOE = {"experts": 64, "top_k": 4, "intermediate_size": 32, "layers": [1, 0]}
 DISTILL = {"train": ["summary"], "losses": {"lm": 1, "distill_logits": 1, "distill_attention": 1}}
 STAGES = {
     "dense": (["dense"] * 2, {}),
@@ -30,6 +31,8 @@ STAGES = {
     "compress": (["cksa"] * 6, {"train": ["pooling"], "losses": {"lm": 1, "compress": 1}}),
     "warm-up": (["cksa", "sksa", "dsa"], {"attention": "dense", "losses": {"kl": 1}}),
     "sparse": (["cksa", "sksa", "dsa"], {}),
+    "experts": (["full", "ksa"], {"model": {"moe": MOE}}),
+    "frozen experts": (["full", "ksa"], DISTILL | {"model": {"moe": MOE}}),
 }
 
 
@@ -62,5 +65,9 @@ def test_flops_agree_with_an_independent_count(name):
     with silent_mesh(1, 1) as (mesh, _), FlopCounterMode(display=False) as products:  # kernels do not run on meta
         MicroBatch(job.recipe, stage, mesh, torch.bfloat16, LENGTHS).train(measure_lm=False)
     kernels = sum(kernel_flops(kind, t, stage.spec) for kind in layers for length in LENGTHS for t in range(length))
+    if stage.config.expert_layers:  # one layer's grouped products, which do not run either
+        tokens, rows = sum(LENGTHS), sum(LENGTHS) * (1 + 1 / C)
+        passes = 3 * rows if "backbone" in stage.trained else 2 * rows + tokens  # or no weight gradient, but a teacher
+        kernels += passes * MOE["top_k"] * 3 * 2 * MODEL["hidden_size"] * MOE["intermediate_size"]
     assert 0.1 < kernels / products.get_total_flops() < 10  # so that a mistake in either part shows
     assert Work(stage)(np.array(LENGTHS)) == pytest.approx(products.get_total_flops() + kernels, rel=0.02)

@@ -9,7 +9,7 @@ import torch
 from sksa_train.train.job import plan_job
 from sksa_train.train.recipe_file import load_recipe
 from sksa_train.train.sizing.allocations import Allocations
-from sksa_train.train.sizing.dry_run import MicroBatch, dry_run
+from sksa_train.train.sizing.dry_run import MicroBatch, count_weights, dry_run
 from sksa_train.train.sizing.layouts import recipe_layout
 from sksa_train.train.sizing.needs import Needs
 from sksa_train.train.sizing.silent_mesh import silent_mesh
@@ -24,6 +24,7 @@ DEEP = "model.num_hidden_layers=6 model.layers=[cksa,cksa,sksa] model.head_dim=3
 # Memory is mostly activations in one shape, and weights and ZeRO's state in the other.
 LONG = f"{DEEP} seq_len=4096 model.hidden_size=128 model.intermediate_size=384 model.vocab_size=4096 batch_size=1"
 WIDE = f"{DEEP} seq_len=64 model.hidden_size=384 model.intermediate_size=1024 model.vocab_size=4096"
+MOE = "parallel.ep=2 model.moe.experts=8 model.moe.layers=[1,1,0] model.moe.intermediate_size"
 # Stage, overrides, and each data-parallel rank's documents.
 UNEVEN = {
     "empty rank": ("sparse", "parallel.cp=2 parallel.zero=3", [[5]]),
@@ -37,6 +38,8 @@ SIZED = {
     "wide zero1": ("sparse", f"{WIDE} parallel.zero=1 parallel.cp=2", [[64]]),
     "wide zero2": ("sparse", f"{WIDE} batch_size=4", [[64], [64]]),
     "wide zero3": ("sparse", f"{WIDE} parallel.zero=3 parallel.cp=2", [[64]]),
+    "long ep2": ("sparse", f"{LONG} {MOE}=384 parallel.cp=2 recompute=false seq_len=2048", [[2048]]),
+    "wide ep2": ("sparse", f"{WIDE} {MOE}=256 batch_size=4", [[64], [64]]),
     "wide frozen": ("warmup", f"{WIDE} model.vocab_size=32768", [[64], [64]]),
     "wide bf16 zero1": ("lm", f"{WIDE} dtype=bfloat16 parallel.zero=1 seq_len=32", [[32], [32]]),
 }
@@ -76,14 +79,18 @@ def test_real_ranks_agree_on_every_collective(name, ranks):
     assert_traces_agree(rank[name]["trace"] for rank in ranks)
 
 
-@pytest.mark.parametrize("recompute", [True, False])
-def test_one_layer_of_each_kind_stands_for_a_deep_model(recompute):
-    job = published_job(["cksa", "cksa", "sksa"] * 3, 32768, recompute=recompute)
-    with silent_mesh(2, 4) as (mesh, trace):
+@pytest.mark.parametrize(("recompute", "ep"), [(True, 1), (False, 1), (False, 4)])
+def test_one_layer_of_each_kind_stands_for_a_deep_model(recompute, ep):
+    model = {"moe": {"experts": 16, "intermediate_size": 768, "layers": [0] + [1] * 8}} if ep > 1 else {}
+    job = published_job(["cksa", "cksa", "sksa"] * 3, 32768, model=model, recompute=recompute)
+    with silent_mesh(2, 4, ep=ep) as (mesh, trace):
         batch = MicroBatch(job.recipe, job.stages[0], mesh, torch.bfloat16, [32768])
         with Allocations() as memory:
             batch.train()
-    short = dry_run(job.recipe, job.stages[0], 2, 4, torch.bfloat16)
+    short = dry_run(job.recipe, job.stages[0], 2, 4, torch.bfloat16, ep)
     assert short.activations == pytest.approx(memory.peak, rel=0.03)
-    assert short.sent == {group: sum(call.sent for call in trace if call.group == group) for group in ("tp", "cp")}
-    assert short.parameters == short.trained == sum(parameter.numel() for parameter in batch.lm.parameters())
+    assert short.sent == {
+        group: sum(call.sent for call in trace if call.group == group) for group in ("tp", "cp", "ep")
+    }
+    shared, sharded = count_weights(job.stages[0], 2)
+    assert shared.parameters + sharded.trained // ep == sum(parameter.numel() for parameter in batch.lm.parameters())

@@ -1,6 +1,7 @@
 """A stage's real forward and backward on the meta device, where tensors have sizes and no values.
 
 The operators take their Triton path there, with its real scratch buffers, and skip the launches.
+Without values there is no routing, so experts are taken to be evenly loaded.
 """
 
 from collections import Counter
@@ -13,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sksa_train.model.config import Layer, ModelConfig
+from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.parameters import parameter_group
+from sksa_train.model.parameters import is_expert, parameter_group
 from sksa_train.model.passes import Pass
 from sksa_train.parallel.layers import TensorParallelParts
 from sksa_train.parallel.mesh import Mesh
@@ -55,17 +56,34 @@ class Footprint(NamedTuple):
 
     activations: int  # bytes at their peak, with scratch
     sent: dict[str, float]  # bytes, by group
-    parameters: int  # in this rank's tensor-parallel slice of the model
+
+
+class Weights(NamedTuple):
+    """Elements in a tensor-parallel slice."""
+
+    parameters: int
     trained: int
 
 
-def dry_run(recipe: Recipe, stage: StagePlan, tp: int, cp: int, dtype: torch.dtype) -> Footprint:
+def count_weights(stage: StagePlan, tp: int) -> tuple[Weights, Weights]:
+    """Those outside the experts, and those of all experts."""
+    config, copies = _one_layer_of_each_kind(stage.config)
+    with silent_mesh(tp, 1) as (mesh, _), mesh.device:
+        lm = CausalLM(config, TensorParallelParts(mesh, torch.float32))
+    sizes = np.zeros((2, 2), np.int64)
+    for name, parameter in lm.named_parameters():
+        size = parameter.numel() * (copies[int(name.split(".")[2])] if name.startswith("model.layers.") else 1)
+        sizes[int(is_expert(name))] += size, size * (parameter_group(name) in stage.trained)
+    shared, experts = sizes.tolist()
+    return Weights(*shared), Weights(*experts)
+
+
+def dry_run(recipe: Recipe, stage: StagePlan, tp: int, cp: int, dtype: torch.dtype, ep: int = 1) -> Footprint:
     """On full-length documents. One layer of each kind runs, and stands for the others like it."""
-    kinds = Counter(stage.config.layer_specs)
-    copies = dict(enumerate(kinds.values()))
-    shallow = replace(stage, config=_with_layers(stage.config, list(kinds)))
+    config, copies = _one_layer_of_each_kind(stage.config)
+    shallow = replace(stage, config=config)
     # Rank 0 holds a document's last segment, so it reads the most keys.
-    with silent_mesh(tp, cp) as (mesh, trace):
+    with silent_mesh(tp, cp, ep=ep) as (mesh, trace):
         batch = MicroBatch(recipe, shallow, mesh, dtype, [stage.seq_len] * recipe.micro_batch_size, backend="auto")
         layers = _ByLayer(batch.lm, trace)
         with layers.memory:
@@ -75,26 +93,20 @@ def dry_run(recipe: Recipe, stage: StagePlan, tp: int, cp: int, dtype: torch.dty
     # What outlives backward is the view's, and all layers share it.
     kept = [found for storage, found in layers.after_forward.items() if storage not in layers.memory.live]
     activations = layers.memory.peak + sum(size * (copies.get(owner, 1) - 1) for size, owner in kept)
-    sent = dict.fromkeys(("tp", "cp"), 0.0)
+    sent = dict.fromkeys(("tp", "cp", "ep"), 0.0)
     for collective, owner in zip(trace, layers.senders, strict=True):
         sent[collective.group] += collective.sent * copies.get(owner, 1)
-    parameters = list(batch.lm.parameters())
-    for index, layer in enumerate(batch.lm.model.layers):
-        parameters += list(layer.parameters()) * (copies[index] - 1)
-    sizes = (sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad))
-    return Footprint(activations, sent, *sizes)
+    return Footprint(activations, sent)
 
 
-def _with_layers(config: ModelConfig, layers: list[Layer]) -> ModelConfig:
+def _one_layer_of_each_kind(config: ModelConfig) -> tuple[ModelConfig, dict[Any, int]]:
+    """That model, and how many layers each of its own stands for."""
+    layers = Counter(config.layer_specs)
     kinds, windows, groups, _, mixtures = zip(*layers, strict=True)
     summary = replace(config.summary, window_chunks=tuple(window or 0 for window in windows), group_size=groups)
-    return replace(
-        config,
-        num_hidden_layers=len(layers),
-        layers=kinds,
-        summary=summary,
-        moe=replace(config.moe, layers=tuple(map(int, mixtures))),
-    )
+    moe = replace(config.moe, layers=tuple(map(int, mixtures)))
+    shallow = replace(config, num_hidden_layers=len(layers), layers=kinds, summary=summary, moe=moe)
+    return shallow, dict(enumerate(layers.values()))
 
 
 class _ByLayer:

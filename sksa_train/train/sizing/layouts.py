@@ -1,7 +1,11 @@
 """The layouts in which a job can run, and the best of those that fit a card."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import product
+from operator import ge
 
 from sksa_train.errors import UserError
 from sksa_train.train.job import Job
@@ -13,38 +17,48 @@ USABLE_SHARE = 0.9
 
 def recipe_layout(job: Job, world_size: int) -> Layout:
     parallel = job.recipe.parallel
-    return Layout(job.data_parallel_size(world_size), parallel.cp, parallel.tp, parallel.zero)
+    return Layout(job.data_parallel_size(world_size), parallel.cp, parallel.tp, parallel.zero, parallel.ep)
 
 
-def _splits(job: Job, world_size: int, max_tp: int) -> Iterator[Layout]:
-    """Those that the trainer accepts, by rising tp and then cp."""
+def _accepted(job: Job, world_size: int, max_tp: int) -> Iterator[Layout]:
+    """By the trainer. Of a split's ZeRO stages the default comes first, and so wins a tie."""
     divisors = [n for n in range(1, world_size + 1) if world_size % n == 0]
-    for tp in (n for n in divisors if max_tp % n == 0):
-        for cp in divisors:
-            parallel = job.recipe.parallel.model_copy(update={"tp": tp, "cp": cp})
-            try:
-                yield recipe_layout(
-                    replace(job, recipe=job.recipe.model_copy(update={"parallel": parallel})), world_size
-                )
-            except UserError:
-                continue
+    tps, eps = ([n for n in divisors if limit % n == 0] for limit in (max_tp, job.final_config.moe.experts or 1))
+    for tp, cp, ep, zero in product(tps, divisors, eps, (2, 1, 3)):
+        parallel = job.recipe.parallel.model_copy(update={"tp": tp, "cp": cp, "ep": ep, "zero": zero})
+        with suppress(UserError):
+            yield recipe_layout(replace(job, recipe=job.recipe.model_copy(update={"parallel": parallel})), world_size)
+
+
+def _split(layout: Layout) -> tuple[int, int, int]:
+    return layout.tp, layout.cp, layout.ep
 
 
 def best_layouts(needs: Needs, world_size: int, ranks_per_node: int, card_bytes: float, count: int) -> list[Layout]:
-    """Least traffic first: all do the same arithmetic. Each split comes with its best ZeRO stage that fits."""
-    traffic: dict[Layout, float] = {}
-    for split in _splits(needs.job, world_size, ranks_per_node):
-        # A finer split sends at least the activations that a coarser one does, which spares most dry runs.
-        coarser = (layout for layout in traffic if layout.tp <= split.tp and layout.cp <= split.cp)
-        floor = max((sum(needs.mean_traffic(layout)[:2]) for layout in coarser), default=0)
-        if sum(sent <= floor for sent in traffic.values()) >= count:
-            continue
-        fitting = [
-            layout
-            for layout in (split._replace(zero=zero) for zero in (2, 1, 3))  # the default wins a tie
-            if all(sum(needs.memory(stage, layout)) <= USABLE_SHARE * card_bytes for stage in needs.job.stages[::-1])
-        ]
-        if fitting:
-            best = min(fitting, key=lambda layout: sum(needs.mean_traffic(layout)))
-            traffic[best] = sum(needs.mean_traffic(best))
-    return sorted(traffic, key=traffic.__getitem__)[:count]
+    """Least traffic first: all do the same arithmetic. Each split comes with its best ZeRO stage that fits.
+
+    Dry runs are slow, so the layout with the lowest bound on its traffic is always tried next.
+    """
+    stages, room = needs.job.stages, USABLE_SHARE * card_bytes
+    for_zero = {
+        layout: needs.per_update(partial(needs.zero_traffic, layout=layout))
+        for layout in _accepted(needs.job, world_size, ranks_per_node)
+        if all(sum(needs.state_memory(stage, layout)) <= room for stage in stages)
+    }
+    bounds, exact, best = dict(for_zero), set(), dict[tuple[int, int, int], Layout]()
+    while bounds and len(best) < count:
+        layout = min(bounds, key=bounds.__getitem__)
+        if _split(layout) in best:
+            del bounds[layout]
+        elif layout in exact:
+            best[_split(layout)] = layout
+        elif all(sum(needs.memory(stage, layout)) <= room for stage in stages[::-1]):
+            exact.add(layout)
+            bounds[layout] = needs.mean_traffic(layout)
+            # A finer split sends at least the activations that a coarser one does.
+            for other in bounds.keys() - exact:
+                if all(map(ge, _split(other), _split(layout))):
+                    bounds[other] = max(bounds[other], for_zero[other] + bounds[layout] - for_zero[layout])
+        else:
+            del bounds[layout]
+    return list(best.values())

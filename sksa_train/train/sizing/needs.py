@@ -1,13 +1,14 @@
 """Memory and traffic per rank: a dry run's activations, and ZeRO's share by arithmetic."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from sksa_train.train.engine import _BUCKET_ELEMENTS, compute_dtype
+from sksa_train.train.engine import BUCKET_ELEMENTS, compute_dtype
 from sksa_train.train.job import Job, StagePlan
-from sksa_train.train.sizing.dry_run import Footprint, dry_run
+from sksa_train.train.sizing.dry_run import Footprint, count_weights, dry_run
 
 _GATHERED_ELEMENTS = 10**9  # the most that ZeRO-3 keeps whole: DeepSpeed's `stage3_max_live_parameters`
 
@@ -17,9 +18,11 @@ class Layout(NamedTuple):
     cp: int
     tp: int
     zero: int
+    ep: int = 1
 
     def __str__(self) -> str:
-        return f"dp {self.dp}, cp {self.cp}, tp {self.tp}, ZeRO-{self.zero}"
+        experts = f"ep {self.ep}, " if self.ep > 1 else ""
+        return f"dp {self.dp}, cp {self.cp}, tp {self.tp}, {experts}ZeRO-{self.zero}"
 
 
 class Memory(NamedTuple):
@@ -36,7 +39,17 @@ class Traffic(NamedTuple):
 
     tp: float
     cp: float
+    ep: float
     zero: float
+
+
+class _Held(NamedTuple):
+    """Elements of the weights that a rank computes with, and of its share of those among their replicas."""
+
+    parameters: float
+    trained: float
+    own_parameters: float
+    own_trained: float
 
 
 class Needs:
@@ -45,42 +58,58 @@ class Needs:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job, self.dtype, self.on_gpu = job, compute_dtype(job.recipe, device), device.type == "cuda"
         stages = {stage.name: stage for stage in job.stages}
-        self._dry_run = cache(lambda name, tp, cp: dry_run(job.recipe, stages[name], tp, cp, self.dtype))
+        self._dry_run = cache(lambda name, tp, cp, ep: dry_run(job.recipe, stages[name], tp, cp, self.dtype, ep))
+        self._weights = cache(lambda name, tp: count_weights(stages[name], tp))
 
     def _footprint(self, stage: StagePlan, layout: Layout) -> Footprint:
-        return self._dry_run(stage.name, layout.tp, layout.cp)
+        return self._dry_run(stage.name, layout.tp, layout.cp, layout.ep)
+
+    def _held(self, stage: StagePlan, layout: Layout) -> _Held:
+        """With ep a rank has fewer experts, and as many times fewer replicas of them, so its share stays."""
+        pairs = list(zip(*self._weights(stage.name, layout.tp), strict=True))
+        whole = [shared + experts / layout.ep for shared, experts in pairs]
+        return _Held(*whole, *(sum(pair) / (layout.dp * layout.cp) for pair in pairs))
 
     def accumulation(self, stage: StagePlan, layout: Layout) -> int:
         return stage.batch_size // layout.dp // self.job.recipe.micro_batch_size
 
-    def memory(self, stage: StagePlan, layout: Layout) -> Memory:
-        activations, _, parameters, trained = self._footprint(stage, layout)
-        width, replicas = self.dtype.itemsize, layout.dp * layout.cp
-        bucket = min(_BUCKET_ELEMENTS, trained)
+    def state_memory(self, stage: StagePlan, layout: Layout) -> tuple[float, float, float]:
+        """All but the activations, which needs no dry run."""
+        (parameters, trained, own_parameters, own_trained), width = self._held(stage, layout), self.dtype.itemsize
+        bucket = min(BUCKET_ELEMENTS, trained)
         # Gradients wait in a bucket, two on a GPU, and are reduced in an fp32 copy of it.
         reducing = bucket * (width * (1 + self.on_gpu) + 4)
         if layout.zero == 1:  # whole sums, with bf16 gradients beside them; what is in the bucket has left those
-            gradients: float = trained * (4 + width * (width < 4)) + reducing - bucket * width
+            gradients = trained * (4 + width * (width < 4)) + reducing - bucket * width
         else:
-            gradients = 4 * trained / replicas + reducing
-        whole = parameters / replicas + min(parameters, _GATHERED_ELEMENTS) if layout.zero == 3 else parameters
+            gradients = 4 * own_trained + reducing
+        whole = own_parameters + min(parameters, _GATHERED_ELEMENTS) if layout.zero == 3 else parameters
         # An fp32 master and two moments. A frozen weight's master stays on the host.
-        optimizer = (12 * trained + 4 * (parameters - trained) * (not self.on_gpu)) / replicas
-        return Memory(width * whole, gradients, optimizer, activations)
+        optimizer = 12 * own_trained + 4 * (own_parameters - own_trained) * (not self.on_gpu)
+        return width * whole, gradients, optimizer
+
+    def memory(self, stage: StagePlan, layout: Layout) -> Memory:
+        return Memory(*self.state_memory(stage, layout), self._footprint(stage, layout).activations)
+
+    def zero_traffic(self, stage: StagePlan, layout: Layout) -> float:
+        """This too needs no dry run."""
+        held, width, passes = self._held(stage, layout), self.dtype.itemsize, self.accumulation(stage, layout)
+        parameters, trained = held.parameters - held.own_parameters, held.trained - held.own_trained
+        if layout.zero == 3:  # each micro-batch gathers the weights twice, and scatters fp32 gradients
+            return passes * (2 * width * parameters + 4 * trained)
+        # DeepSpeed all-reduces fp32 gradients, on ZeRO-2 after each micro-batch, then gathers the weights.
+        return (8 * (passes if layout.zero == 2 else 1) + width) * trained
 
     def traffic(self, stage: StagePlan, layout: Layout) -> Traffic:
-        _, sent, parameters, trained = self._footprint(stage, layout)
-        width, passes = self.dtype.itemsize, self.accumulation(stage, layout)
-        if layout.zero == 3:  # each micro-batch gathers the weights twice, and scatters fp32 gradients
-            zero = passes * (2 * width * parameters + 4 * trained)
-        else:  # DeepSpeed all-reduces fp32 gradients, on ZeRO-2 after each micro-batch, then gathers the weights
-            zero = (8 * (passes if layout.zero == 2 else 1) + width) * trained
-        return Traffic(passes * sent["tp"], passes * sent["cp"], zero * (1 - 1 / (layout.dp * layout.cp)))
+        sent, passes = self._footprint(stage, layout).sent, self.accumulation(stage, layout)
+        return Traffic(**{group: passes * size for group, size in sent.items()}, zero=self.zero_traffic(stage, layout))
 
     def peak_memory(self, layout: Layout) -> float:
         return max(sum(self.memory(stage, layout)) for stage in self.job.stages)
 
-    def mean_traffic(self, layout: Layout) -> Traffic:
-        """Per update, over the whole run."""
-        by_stage = ([x * stage.spec.steps for x in self.traffic(stage, layout)] for stage in self.job.stages)
-        return Traffic(*(sum(part) / self.job.last_step for part in zip(*by_stage, strict=True)))
+    def per_update(self, figure: Callable[[StagePlan], float]) -> float:
+        """The mean over the whole run."""
+        return sum(figure(stage) * stage.spec.steps for stage in self.job.stages) / self.job.last_step
+
+    def mean_traffic(self, layout: Layout) -> float:
+        return self.per_update(lambda stage: sum(self.traffic(stage, layout)))

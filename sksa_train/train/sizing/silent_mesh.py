@@ -54,13 +54,15 @@ class _SilentGroup(dist.ProcessGroup):
 
 
 @contextmanager
-def silent_mesh(tp: int, cp: int, rank: int = 0, device: str = "meta") -> Iterator[tuple[Mesh, list[Collective]]]:
+def silent_mesh(
+    tp: int, cp: int, rank: int = 0, device: str = "meta", ep: int = 1
+) -> Iterator[tuple[Mesh, list[Collective]]]:
     """The mesh of one of tp x cp ranks, and the list to which its collectives are added."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     trace: list[Collective] = []
     places = {"tp": (rank % tp, tp), "cp": (rank // tp, cp), "dp": (0, 1), "replicas": (rank // tp, cp)}
-    places |= {"ep": (0, 1), "expert_replicas": places["replicas"]}
+    places |= {"ep": (rank // tp % ep, ep), "expert_replicas": (rank // tp // ep, max(1, cp // ep))}
     groups = {label: _SilentGroup(label, *place, trace) for label, place in places.items()}
     # Megatron-Core ignores the group that it is handed unless there is a default one.
     alone = not dist.is_initialized()

@@ -1,0 +1,15 @@
+# The demo's model with 8 experts in each layer, of which a token takes 2, on a shorter schedule. No network is needed.
+# On two ranks, add parallel.ep=2.
+extends: demo.yaml
+output_dir: runs/moe_demo
+seq_len: 512
+micro_batch_size: 2
+eval: {samples: 16}
+
+model:
+  moe: {experts: 8, top_k: 2, intermediate_size: 64}
+
+stages:
+  pretrain: {steps: 100, decay: 30, losses: {lm: 1, balance: 0.02}}
+  warmup: {steps: 30}
+  sparse: {steps: 30, decay: 20, losses: {lm: 1, kl: 1, balance: 0.02}}

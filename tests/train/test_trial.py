@@ -1,0 +1,32 @@
+"""`check`'s trial in one process. tests/launch runs it on two nodes."""
+
+import pytest
+
+from sksa_train.errors import UserError
+from sksa_train.train.job import plan_job
+from sksa_train.train.recipe_file import load_recipe
+from sksa_train.train.trial import run_trial
+from sksa_train.train.zero_state import ZeroState
+from tests.train.jobs import EVERY_KIND
+
+ONE_STAGE = [
+    "model.layers=dense",
+    "model.num_hidden_layers=1",
+    "model.summary={}",
+    "stages=[{name: lm, steps: 9, lr: 0.01}]",
+]
+EXPERTS = ["model.moe={experts: 4, intermediate_size: 8}"]
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"), [("count", "count of updates is 1, but it was 3"), ("experts", "experts")]
+)
+def test_a_resume_that_loses_some_of_adams_state_fails(lost, message, corpus, tmp_path, monkeypatch):
+    load_adam = ZeroState.load_adam
+
+    def forgetful(state, fill, updates):
+        load_adam(state, lambda pieces: fill([x for x in pieces if lost not in x.name]), updates * (lost != "count"))
+
+    monkeypatch.setattr(ZeroState, "load_adam", forgetful)
+    with pytest.raises(UserError, match=f"after a resume .*{message}"):
+        run_trial(plan_job(load_recipe(EVERY_KIND, [*ONE_STAGE, *EXPERTS, *corpus, f"output_dir={tmp_path}"])), 2)
