@@ -10,6 +10,6 @@ model:
   moe: {experts: 8, top_k: 2, intermediate_size: 64}
 
 stages:
-  pretrain: {steps: 100, decay: 30, losses: {lm: 1, balance: 0.02}}
-  warmup: {steps: 30}
-  sparse: {steps: 30, decay: 20, losses: {lm: 1, kl: 1, balance: 0.02}}
+  pretrain: {steps: 80, decay: 24, losses: {lm: 1, balance: 0.02}}
+  warmup: {steps: 20}
+  sparse: {steps: 20, decay: 10, losses: {lm: 1, kl: 1, balance: 0.02}}
