@@ -1,19 +1,17 @@
+"""The manual, as far as reading it shows. tests/cli/test_manual.py runs its offline commands."""
+
 import re
 import runpy
-from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
+from sksa_train.cli.app import app
+from sksa_train.data import mixture_list, records
+from sksa_train.model import config, patterns
+from sksa_train.train import recipe_file
 from sksa_train.train.recipe_file import load_recipe
-
-ROOT = Path(__file__).parents[1]
-DOCS = ROOT / "docs"
-
-
-def blocks(page, language):
-    found = re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
-    assert found
-    return found
+from tests.manual import DOCS, PAGES, blocks, commands
 
 
 def test_the_recipe_reference_is_current():
@@ -23,17 +21,52 @@ def test_the_recipe_reference_is_current():
 
 def test_the_operators_example_runs():
     names = {}
-    exec(blocks("operators.md", "python")[0], names)
+    exec(blocks(DOCS / "operators.md", "python")[0], names)
     assert names["out"].shape == names["query"].grad.shape
 
 
 def test_the_example_recipes_load(tmp_path):
-    for text in blocks("recipes.md", "yaml"):
+    examples = blocks(DOCS / "recipes.md", "yaml")
+    assert examples
+    for text in examples:
         (tmp_path / "mine.yaml").write_text(text)
         assert load_recipe(str(tmp_path / "mine.yaml")).stages[-1].attention == "sparse"
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_have_real_options_recipes_and_keys(page):
+    program = get_command(app)
+    for name, *arguments in commands(page):
+        given = program.commands[name].make_context(name, arguments).params
+        if name == "launch":
+            name, *arguments = given["command"]
+            given = program.commands[name].make_context(name, arguments).params
+        if recipe := given.get("recipe"):
+            is_placeholder = recipe in ("RECIPE", "recipe.yaml")
+            assert load_recipe("smoke" if is_placeholder else recipe, given["overrides"] or ()).stages
+
+
+@pytest.mark.parametrize(
+    ("row", "figures"),
+    [
+        ("A recipe file", [recipe_file.MAX_BYTES >> 10, recipe_file.MAX_DEPTH, recipe_file.MAX_NODES]),
+        ("`extends`", [recipe_file.MAX_FILES]),
+        ("A layer pattern", [patterns.MAX_PATTERN_CHARACTERS, patterns.MAX_NESTING, patterns.MAX_LAYERS]),
+        ("`seq_len`", [config.MAX_POSITIONS]),
+        ("A head", [config.MAX_HEAD_DIM]),
+        ("A line of JSON Lines", [records.MAX_RECORD_BYTES >> 20]),
+        ("A mixture list", [mixture_list.MAX_LIST_BYTES >> 20, mixture_list.MAX_CORPORA]),
+    ],
+)
+def test_the_stated_limits_are_the_real_ones(row, figures):
+    (line,) = (line for line in (DOCS / "limits.md").read_text().splitlines() if line.startswith(f"| {row}"))
+    assert [int(x) for x in re.findall(r"\b\d+", line.replace(",", ""))][: len(figures)] == figures

@@ -1,8 +1,8 @@
 """The `sksa-train` program."""
 
+import gc
 import os
 import sys
-import time
 import warnings
 from importlib import import_module
 from pkgutil import iter_modules
@@ -10,16 +10,33 @@ from pkgutil import iter_modules
 import typer
 
 from sksa_train.cli import commands
-from sksa_train.errors import UserError
+from sksa_train.cli.mistakes import without_traceback
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+_ONE_PROCESS = ("export", "plan", "prepare")
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for module in iter_modules(commands.__path__):
-    app.command()(getattr(import_module(f"{commands.__name__}.{module.name}"), module.name))
+    imported = import_module(f"{commands.__name__}.{module.name}")
+    app.command(context_settings=getattr(imported, "CONTEXT_SETTINGS", None))(getattr(imported, module.name))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"sksa-train {version('sksa-train')}")
+        raise typer.Exit
 
 
 @app.callback()
-def _program() -> None:
+def _program(
+    context: typer.Context,
+    version: bool = typer.Option(False, "--version", callback=_print_version, help="Show the version and exit."),
+) -> None:
     """Turn a dense language model into one with learned sparse attention, train it and export it."""
+    # Under a launcher every rank would write the same files. Some schedulers set RANK alone, for a whole node.
+    if context.invoked_subcommand in _ONE_PROCESS and "LOCAL_RANK" in os.environ and os.getenv("RANK", "0") != "0":
+        raise typer.Exit
 
 
 def _quieten_libraries() -> None:
@@ -30,12 +47,10 @@ def _quieten_libraries() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(10_000)  # the libraries make a million objects, which the default would walk again and again
     _quieten_libraries()
     # The `deepspeed` launcher adds this argument, and also sets LOCAL_RANK.
     arguments = [argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")]
-    try:
-        app(arguments, prog_name="sksa-train")
-    except UserError as error:
-        if os.environ.get("RANK", "0") != "0":
-            time.sleep(15)  # if rank 0 has the same complaint, the launcher ends this rank first
-        sys.exit(f"error: {error}")
+    with without_traceback():
+        if status := app(arguments or ["--help"], prog_name="sksa-train", standalone_mode=False):
+            sys.exit(status)

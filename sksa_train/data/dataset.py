@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from sksa_train.data.corpus import Corpus, as_prefix, is_corpus
+from sksa_train.data.inputs import is_records
 from sksa_train.data.mixture_list import read_mixture_list
 from sksa_train.errors import UserError
 
@@ -22,6 +23,8 @@ class Dataset:
             inside = next((str(file.with_suffix("")) for file in sorted(Path(path).glob("*.bin"))), None)
             fix = f"name a corpus in it, such as {inside}" if inside else "run `sksa-train prepare` on it first"
             raise UserError(f"{path} is a folder; {fix}")
+        if self.is_list and is_records(Path(path)):
+            raise UserError(f"{path} is text, not tokens; run `sksa-train prepare` on it first, and name its --output")
         weights: dict[str, Fraction] = {}
         for prefix, weight in read_mixture_list(Path(path)) if self.is_list else [(path, 1.0)]:
             # Listed twice is still one corpus, so that an epoch has each document once.

@@ -26,7 +26,7 @@ def find_inputs(paths: Sequence[Path], include: Sequence[str] = (), format: Form
     """In the order given, and a folder's files by name."""
     files = []
     try:
-        for path in (path.expanduser() for path in paths):
+        for path in (Path(os.path.expanduser(path)) for path in paths):  # noqa: PTH111 (Path raises on ~typo)
             found = [path]
             if path.is_dir():
                 found = [file for file in _walk(path) if not include or any(map(file.match, include))]
@@ -36,6 +36,11 @@ def find_inputs(paths: Sequence[Path], include: Sequence[str] = (), format: Form
     except OSError as error:
         raise UserError(f"cannot read {error.filename} ({error.strerror})") from None
     return files
+
+
+def is_records(path: Path) -> bool:
+    """By its name. A .json or .txt file can also be a mixture list."""
+    return path.suffix.lower() in {*_FORMATS, *_CODECS} - {".json"}
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

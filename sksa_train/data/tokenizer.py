@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,16 +31,24 @@ def load_tokenizer(name: str) -> Any:
         backend.decoder = tokenizers.decoders.ByteLevel()
         options = {"eos_token": "<|endoftext|>", "name_or_path": BYTES}
         return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options)
+    path = os.path.expanduser(name)  # noqa: PTH111
     try:
         # Not tokenizer.json alone, though that loads faster: some of transformers' classes split text differently.
-        path = os.path.expanduser(name)  # noqa: PTH111
         tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what a config.json alone gives
             raise ValueError("it has no vocabulary")
     except Exception as error:  # the Rust library raises nothing narrower
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"no tokenizer at {name!r}; name a hub model, a folder or `{BYTES}` ({reason})") from None
+        raise UserError(f"no tokenizer at {name!r}; {_advice(path, error)}") from None
     return tokenizer
+
+
+def _advice(name: str, error: Exception) -> str:
+    path, reason = Path(name), str(error).strip().partition("\n")[0]
+    if os.path.isfile(path):  # noqa: PTH113 (Path raises on names that cannot be files)
+        return f"name the folder that holds that file, {path.parent}"
+    if os.path.isdir(path) and (inside := sorted(path.glob("*/tokenizer.json"))):  # noqa: PTH112
+        return f"name a folder that has one, such as {inside[0].parent}"
+    return f"name a hub model, a folder or `{BYTES}`" + ("" if reason.startswith("Repo id") else f" ({reason})")
 
 
 @lru_cache(8)

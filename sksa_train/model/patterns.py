@@ -9,7 +9,8 @@ MAX_NESTING = 16
 
 Entry = int | str
 Pattern = int | str | tuple[Entry, ...]
-_TOKEN = re.compile(r"\d{1,18}(?!\d)|[a-z_]+|\S", re.ASCII)
+_NAME = r"[A-Za-z_][\w-]*"  # wider than any real one, so that S-KSA is refused as a name and not as syntax
+_TOKEN = re.compile(rf"\d{{1,18}}(?!\d)|{_NAME}|\S", re.ASCII)
 
 
 def expand(pattern: Entry | Sequence[Entry], n_layers: int) -> tuple[Entry, ...]:
@@ -92,7 +93,7 @@ class _Parser:
                     self.expect(",")
             return entries
         token = self.tokens[-1]
-        if not re.fullmatch(r"\d+|[a-z_]+", token, re.ASCII):
+        if not re.fullmatch(rf"\d+|{_NAME}", token, re.ASCII):
             raise ValueError(f"has {_shown(token)} where a value belongs")
         self.tokens.pop()
         return int(token) if token.isdigit() else token

@@ -1,27 +1,33 @@
 """Reading a recipe: YAML, the recipes that it extends, and dotted overrides."""
 
-import difflib
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from sksa_train.errors import UserError
-from sksa_train.model.config import ConfigError
 from sksa_train.train.recipe import Recipe
+from sksa_train.train.recipe_check import validated
 
 MAX_BYTES = 2**18
 MAX_NODES = 50_000
 MAX_DEPTH = 16
+MAX_FILES = 64  # a file counts each time that it is extended
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the recipes inside the package, a checkout beside it.
 BUNDLED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
-_Schema = TypeVar("_Schema")
+_YAML_FIXES = {
+    "'\\t'": "indent with spaces, not tabs",
+    "alias": "put quotes round a layer pattern, or a key or value that starts with *",
+    "double-quoted scalar": "close the quotes, and write a path with forward slashes",
+    "mapping values are not allowed": "check its indentation, and that each colon before it is followed by a space",
+    "could not find expected ':'": "write the line before it as `key: value`, with a space after the colon",
+    "<document start>": "a recipe is one section of `key: value` lines; text to train on goes to `sksa-train prepare`",
+}
 
 
 def bundled_recipes() -> list[str]:
@@ -29,7 +35,7 @@ def bundled_recipes() -> list[str]:
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    tree = _read_with_bases(name, Path(), ())
+    tree = _read_with_bases(name, Path(), (), [])
     for override in overrides:
         apply_override(tree, override)
     return validated(Recipe, tree)
@@ -79,27 +85,39 @@ def _parse(text: str | bytes, where: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{where}{line}: not valid YAML ({error.problem})") from None
+        fix = next((f"; {fix}" for sign, fix in _YAML_FIXES.items() if sign in f"{error.context} {error.problem}"), "")
+        raise UserError(f"{where}{line}: not valid YAML ({error.problem}){fix}") from None
     except yaml.reader.ReaderError:
         raise UserError(f"{where} is not Unicode text; save it as UTF-8") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where}: {error}") from None
 
 
-def _read_with_bases(name: str, folder: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
-    places = (folder / Path(name).expanduser(), BUNDLED / f"{name}.yaml")
-    path = next((place.resolve() for place in places if place.is_file()), None)
-    if path is None:
-        raise UserError(f"no recipe at {name!r}; name a YAML file or one of: {', '.join(bundled_recipes())}")
-    if path in chain or len(chain) > MAX_DEPTH:
-        raise UserError(f"{path}: `extends` goes round in a circle, or deeper than {MAX_DEPTH} files")
-    with path.open("rb") as file:
-        tree = _parse(file.read(MAX_BYTES + 1), str(path))
+def _find(name: str, folder: Path, is_base: bool) -> Path:
+    places = [folder / os.path.expanduser(name), BUNDLED / f"{name}.yaml"]  # noqa: PTH111 (Path raises on ~typo)
+    if is_base:  # a copy of a bundled recipe still finds the files that were beside it
+        places.append(BUNDLED / name)
+    for place in filter(os.path.isfile, places):
+        return place.resolve()
+    raise UserError(f"no recipe at {name!r}; name a YAML file or one of: {', '.join(bundled_recipes())}")
+
+
+def _read_with_bases(name: str, folder: Path, chain: tuple[Path, ...], read: list[Path]) -> dict[str, Any]:
+    read.append(path := _find(name, folder, bool(chain)))
+    if path in chain:
+        raise UserError(f"{chain[-1]}: `extends` goes round in a circle, back to {path}; remove that one")
+    if len(read) > MAX_FILES:
+        raise UserError(f"{read[0]}: `extends` reads more than {MAX_FILES} files; merge some")
+    try:
+        with path.open("rb") as file:
+            tree = _parse(file.read(MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise UserError(f"cannot read {path} ({error.strerror})") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold `key: value` lines")
-    bases, inherited = tree.pop("extends", []), dict[str, Any]()
+    bases, inherited = tree.pop("extends", None) or [], dict[str, Any]()
     for base in bases if isinstance(bases, list) else [bases]:
-        inherited = merged(inherited, _read_with_bases(str(base), path.parent, (*chain, path)))
+        inherited = merged(inherited, _read_with_bases(str(base), path.parent, (*chain, path), read))
     return merged(inherited, tree)
 
 
@@ -138,7 +156,7 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
     if not equals or not all(path) or len(path) > MAX_DEPTH:
         raise UserError(f"{override[:80]!r} is not an override; write key=value, such as parallel.cp=2")
     # Anything but a list, a section, a quoted string or one word is text: a name, or a layer pattern.
-    is_pattern = re.search(r"\]\s*[*+]", text) and text.startswith("[")
+    is_pattern = re.match(r"\[[^{'\"]*\]\s*[*+]", text)
     is_yaml = re.fullmatch(r"[\w~-]*|[\[{'\"].*", text, re.DOTALL) and not is_pattern
     value = _parse(text, key) if is_yaml else text
     nodes: list[Any] = [tree]
@@ -162,50 +180,3 @@ def _children(node: Any, part: str, key: str) -> list[Any]:
     if not chosen:
         raise UserError(f"{key}: there is no `{part}`; use one of {', '.join(names)}, or * for all")
     return chosen
-
-
-def validated(schema: type[_Schema], tree: Mapping[str, Any], prefix: str = "") -> _Schema:
-    """Raises one message, naming the key and the fix."""
-    try:
-        return TypeAdapter(schema).validate_python(tree)
-    except ValidationError as error:
-        # A misspelt key also makes the right one missing, and is the more useful to hear about.
-        unknown = ("extra_forbidden", "unexpected_keyword_argument", "invalid_key")
-        problem = min(error.errors(), key=lambda found: (found["type"] not in unknown, -len(found["loc"])))
-    path, known = _locate(schema, tree, problem["loc"])
-    key, cause = prefix + ".".join(path), problem.get("ctx", {}).get("error")
-    if problem["type"] in unknown:
-        close = difflib.get_close_matches(path[-1], known, 1)
-        fix = f"did you mean `{close[0]}`?" if close else f"the keys here are {', '.join(known)}"
-        raise UserError(f"{key} is not a recipe key; {fix}")
-    if isinstance(cause, ConfigError):
-        raise UserError(f"{key.rstrip('.')}.{cause.key} {cause.problem}")
-    if problem["type"] == "missing":
-        raise UserError(f"{key} is missing; add it to the recipe")
-    raise UserError(
-        f"{key} is {str(problem['input'])[:80]!r}; {cause or problem['msg'][0].lower() + problem['msg'][1:]}"
-    )
-
-
-def _keys_of(annotation: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield from ((name, info.annotation) for name, info in annotation.model_fields.items())
-    elif is_dataclass(annotation):
-        yield from ((item.name, item.type) for item in fields(annotation))
-    else:
-        for argument in get_args(annotation):
-            yield from _keys_of(argument)
-
-
-def _locate(schema: Any, tree: Any, location: Sequence[int | str]) -> tuple[list[str], list[str]]:
-    """pydantic's location as the key that an override would use, and the keys known beside it."""
-    path, known = [], dict[str, Any]()
-    for part in location:
-        if isinstance(tree, list) and isinstance(part, int) and part < len(tree):
-            tree = tree[part]
-            path.append(str(tree.get("name", part) if isinstance(tree, dict) else part))
-        elif isinstance(tree, dict):
-            known = dict(_keys_of(schema))
-            tree, schema = tree.get(part), known.get(str(part))
-            path.append(str(part))
-    return path, list(known)

@@ -11,21 +11,14 @@ pytestmark = pytest.mark.xdist_group("smoke")
 TRAIN = [sys.executable, "-m", "sksa_train", "train", "smoke"]
 
 
-@pytest.fixture(scope="module")
-def smoke(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("smoke") / "run"
-    return folder, run([*TRAIN, f"output_dir={folder}"], CUDA_VISIBLE_DEVICES="")
-
-
-def test_one_command_trains_every_stage_and_exports(smoke):
-    folder, result = smoke
+def test_one_command_trains_every_stage_and_exports(followed):
+    folder = followed.folder / "runs/smoke"
     lines = read_metrics(folder)
     assert [line["step"] for line in lines] == list(range(1, 21))
     assert all({"stage", "grad_norm", "lr", "tokens_per_s", "lm_loss"} <= line.keys() for line in lines)
     assert {line["stage"] for line in lines if "kl_loss" in line} == {"warmup", "sparse"}
     assert lines[-1]["lm_loss"] < lines[0]["lm_loss"] - 1
-    assert result.stderr == ""
-    assert f"export: {folder / 'export'}" in result.stdout
+    assert "export: runs/smoke/export" in followed.stdout
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
 
     input_ids = torch.arange(200)[None]
@@ -34,17 +27,12 @@ def test_one_command_trains_every_stage_and_exports(smoke):
     assert exported.logits.shape == (1, 200, 257)
 
 
-def test_the_triton_kernels_follow_the_twins_curve(smoke, tmp_path):
+def test_the_triton_kernels_follow_the_twins_curve(followed, tmp_path):
     interpreter = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
     run([*TRAIN, f"output_dir={tmp_path}", "backend=triton"], **interpreter)
-    for kernels, twins in zip(curve(tmp_path), curve(smoke[0]), strict=True):
+    for kernels, twins in zip(curve(tmp_path), curve(followed.folder / "runs/smoke"), strict=True):
         for key in twins.keys() & {"lm_loss", "kl_loss", "grad_norm", "held_out_loss_sparse"}:
             assert kernels[key] == pytest.approx(twins[key], rel=1e-3), (key, twins["step"])
-
-
-def test_a_mistake_gets_one_line():
-    result = run([*TRAIN, "sed=1"], check=False)
-    assert (result.returncode, result.stderr) == (1, "error: sed is not a recipe key; did you mean `seed`?\n")
 
 
 def test_a_run_without_an_export_says_so_first(tmp_path, capsys):

@@ -7,10 +7,13 @@ from itertools import count, groupby, islice
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from sksa_train.data.corpus import Corpus, write_corpus
 from sksa_train.data.packing import NO_TARGET, Mixture, Phase
 from sksa_train.errors import UserError
+from sksa_train.ops.lm_loss import IGNORE
 from tests.data.corpora import VOCAB, documents_of, numbered_corpus, write_flat
 
 
@@ -145,3 +148,24 @@ def test_a_flat_file_gives_each_of_ksas_windows_once_per_epoch_with_its_mask(tmp
 def test_a_stage_with_another_length_cuts_a_flat_file_at_its_own_bounds(tmp_path):
     mixture = Mixture([Corpus(write_flat(tmp_path / "f", range(320)))], [1], [Phase(3, 8), Phase(10, 32)], 0, 8)
     assert sorted(content(mixture[n])[1] for n in range(3, 13)) == np.arange(320).reshape(10, 32).tolist()
+
+
+def test_the_loss_ignores_exactly_the_label_that_packing_gives_no_target():
+    """`data` and `ops` may not import each other."""
+    assert NO_TARGET == IGNORE
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.data(), st.sampled_from(["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]), st.booleans())
+def test_an_epoch_of_any_flat_file_is_its_whole_windows(tmp_path_factory, data, dtype, has_mask):
+    top = min(np.iinfo(dtype).max, 2**31)
+    pairs = data.draw(st.lists(st.tuples(st.integers(0, top), st.integers(0, 1)), min_size=1, max_size=40))
+    tokens, mask = [token for token, _ in pairs], [flag if has_mask else 1 for _, flag in pairs]
+    length = data.draw(st.integers(1, len(tokens)))
+    corpus = Corpus(write_flat(tmp_path_factory.mktemp("flat") / "f", tokens, mask if has_mask else None, dtype))
+    corpus.check(top + 1)
+    labels = [token if flag else NO_TARGET for token, flag in zip(tokens, mask, strict=True)]
+    starts = range(0, len(tokens) - length + 1, length)
+    expected = [[tokens[at : at + length], [*labels[at + 1 : at + length], NO_TARGET]] for at in starts]
+    samples = Mixture([corpus], [1], [Phase(len(starts), length)], 0, 1)
+    assert sorted([x.tolist() for x in samples[n].read(top + 1)] for n in range(len(starts))) == sorted(expected)

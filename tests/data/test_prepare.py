@@ -171,10 +171,13 @@ def test_a_bad_input_is_named_and_leaves_nothing(name):
         (["--output", "a.jsonl/c"], "cannot write a.jsonl/c.bin"),
         (["--tokenizer", "./typo"], "no tokenizer at './typo'"),
         (["--tokenizer", "model"], "no tokenizer at 'model'"),
+        (["--tokenizer", "./run"], "name a folder that has one, such as run/export$"),
+        (["--tokenizer", "run/export/tokenizer.json"], "name the folder that holds that file, run/export$"),
+        (["~typo.jsonl"], "cannot read ~typo.jsonl"),
     ],
 )
 def test_a_wrong_argument_is_named(arguments, message):
-    save({"a.jsonl": LINES, "model/config.json": b'{"model_type": "qwen3"}'})
+    save({"a.jsonl": LINES, "model/config.json": b'{"model_type": "qwen3"}', "run/export/tokenizer.json": b""})
     with pytest.raises(UserError, match=message):
         prepare("a.jsonl", *arguments)
 

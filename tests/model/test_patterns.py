@@ -33,7 +33,7 @@ def test_lists_add_and_multiply_as_in_python(case):
 
 
 @quick
-@given(st.text("[]()+*, 0129a_-.²", max_size=24))
+@given(st.text("[]()+*, 0129aZ_-.²", max_size=24))
 def test_any_text_gives_a_value_or_a_message(text):
     try:
         assert isinstance(parse(text), int | str | list)

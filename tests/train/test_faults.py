@@ -13,7 +13,7 @@ import torch.distributed as dist
 from sksa_train.errors import UserError
 from sksa_train.parallel.mesh import _unused_part
 from tests.train.faults import assert_same_run, bad_gradient, copy_run, logged_steps, saved_steps, wandb_launches
-from tests.train.jobs import ROOT, assert_tensors_close, clean_environment, curve, run, stored_tensors, torchrun
+from tests.train.jobs import ROOT, assert_tensors_close, clean_environment, curve, stored_tensors, torchrun
 
 pytestmark = pytest.mark.xdist_group("faults")
 
@@ -149,9 +149,3 @@ def test_many_ranks_log_one_wandb_run_of_global_values(launch, unbroken):
     assert [row["step"] for row in wandb.rows] == list(range(1, 10))
     for row, line in zip(wandb.rows, curve(unbroken), strict=True):
         assert {key: row[key] for key in line} == pytest.approx(line, rel=1e-4)
-
-
-def test_a_bad_recipe_prints_its_message_once():
-    result = run(torchrun(2, "-m", "sksa_train", "train", "smoke", "sed=1"), check=False)
-    assert result.returncode != 0
-    assert result.stderr.count("sed is not a recipe key") == 1

@@ -1,12 +1,15 @@
+import json
+import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sksa_train.errors import UserError
 from sksa_train.train.job import plan_job
-from sksa_train.train.recipe_file import BUNDLED, load_recipe
+from sksa_train.train.recipe_file import BUNDLED, apply_override, bundled_recipes, load_recipe
 from tests.train.jobs import train_here
 
 SMOKE = (BUNDLED / "smoke.yaml").read_text()
@@ -16,7 +19,19 @@ SMOKE = (BUNDLED / "smoke.yaml").read_text()
     ("overrides", "message"),
     [
         ("paralel.cp=2", "paralel is not a recipe key; did you mean `parallel`"),
-        ("parallel.pp=2", "parallel.pp is not a recipe key"),
+        ("parallel.pp=2", "parallel.pp is not a recipe key; there is no pipeline parallelism"),
+        ("lr=1e-4", r"lr is not a recipe key; did you mean `stages.\*.lr`"),
+        ("cp=2", "did you mean `parallel.cp`"),
+        ("budget=8", "did you mean `model.sksa.budget` or `model.dsa.budget`"),
+        ("model.budget=8", "did you mean `model.sksa.budget` or `model.dsa.budget`"),
+        ("data=data/books", "data is 'data/books'; it is a section, .* train, held_out"),
+        ("parallel=", "parallel is empty; it is a section"),
+        ("model.rope=1000", "model.rope is '1000'; it is a section, .* theta"),
+        ("data.train=[a,b]", "give each a weight"),
+        ("data.train={a:1}", "with a space after the colon"),
+        ("seq_len=128k", "write a whole number in plain digits"),
+        ("seq_len=16777224", "less than or equal to 16777216"),
+        ("model.layers=S-KSA", "names the kind 'S-KSA'; use dense, full"),
         ("stages.sparse.losses.k1=1", "stages.sparse.losses.k1 is not a recipe key"),
         ("model.sksa.budgit=8", "model.sksa.budgit is not a recipe key; did you mean `budget`"),
         ("stages.warmup.model.hiden_size=8", "stages.warmup.model.hiden_size is not .* `hidden_size`"),
@@ -26,8 +41,8 @@ SMOKE = (BUNDLED / "smoke.yaml").read_text()
         ("backend=cuda", "backend is 'cuda'; input should be 'auto', 'triton' or 'torch'"),
         ("stages.0.lr=fast", "stages.dense.lr is 'fast'; input should be a valid number"),
         ("stages.0.lr=nan", "stages.dense.lr is 'nan'"),
-        ("batch_size=yes", "batch_size is 'True'; use a number"),
-        ("model.vocab_size=null", "model.vocab_size is 'None'"),
+        ("batch_size=yes", "batch_size is true .as YAML also reads yes and on.; use a number"),
+        ("model.vocab_size=null", "model.vocab_size is empty"),
         ("model.head_dim=7", "model.head_dim is 7; use an even size"),
         ("model.sksa.budget=30", "model.sksa.budget is 30; use a multiple of 4"),
         ("model.sksa.qk_source=backbone", "model.sksa.v_source is 'independent'; that needs qk_source"),
@@ -78,8 +93,9 @@ def test_a_layout_that_does_not_fit(overrides, world_size, message):
         SMOKE.encode("utf-16"),
         SMOKE.replace("1.0e-2", "1e-2").rstrip().encode(),
         b"extends: smoke",
+        f"extends:\n{SMOKE}".encode(),
     ],
-    ids=["windows", "utf-16", "1e-2", "extends"],
+    ids=["windows", "utf-16", "1e-2", "extends", "extends nothing"],
 )
 def test_other_spellings_of_the_same_recipe(content, tmp_path):
     (tmp_path / "mine.yaml").write_bytes(content)
@@ -100,7 +116,13 @@ ALIAS_BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},
     ("content", "message"),
     [
         (SMOKE + "seq_len: 64\n", "line .* repeats the key `seq_len`"),
-        ("seq_len: 8\n\tseed: 1", "line 2: not valid YAML"),
+        ("seq_len: 8\n\tseed: 1", "line 2: not valid YAML.* indent with spaces"),
+        ("model:\n  layers: [ksa]*3", "line 2: .* put quotes round a layer pattern"),
+        ('output_dir: "C:\\Users"', "forward slashes"),
+        ("seed:1\nseq_len: 8", "line 2: .* followed by a space"),
+        ("seq_len: 8\nseed:1\nbatch_size: 2", "with a space after the colon"),
+        ('{"text": "a"}\n{"text": "b"}', "goes to `sksa-train prepare`"),
+        ("extends: ~typo/mine.yaml", "no recipe at '~typo"),
         ("", "must hold `key: value` lines"),
         ("seed: 1", "is missing; add it"),
         ("extends: mine.yaml", "goes round in a circle"),
@@ -121,6 +143,18 @@ def test_a_bad_file(content, message, tmp_path):
         load_recipe(str(tmp_path / "mine.yaml"))
 
 
+def test_files_that_extend_each_other_many_times_over_are_refused_at_once(tmp_path):
+    for n in range(12):
+        (tmp_path / f"{n}.yaml").write_text(f"extends: [{f'{n + 1}.yaml, ' * 9}]" if n < 11 else "seed: 1")
+    with pytest.raises(UserError, match=r"/0.yaml: `extends` reads more than 64 files"):
+        load_recipe(str(tmp_path / "0.yaml"))
+
+
+@pytest.mark.parametrize("name", bundled_recipes())
+def test_a_copy_of_a_bundled_recipe_works_anywhere(name, tmp_path):
+    assert load_recipe(shutil.copy(BUNDLED / f"{name}.yaml", tmp_path)) == load_recipe(name)
+
+
 def test_overrides_reach_stages_by_name_index_and_all():
     overrides = [
         "stages.*.lr=0.5",
@@ -136,7 +170,53 @@ def test_overrides_reach_stages_by_name_index_and_all():
     assert recipe.stop_after == 10
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+def keys_in(tree, prefix=""):
+    for key, value in tree.items():
+        yield prefix + key
+        if isinstance(value, dict):
+            yield from keys_in(value, f"{prefix}{key}.")
+
+
+ONE_STAGE = ["model.num_hidden_layers=1", "model.layers=sksa", "stages=[{name: a, steps: 2, lr: 1, losses: {kl: 1}}]"]
+
+
+def every_key():
+    job = plan_job(load_recipe("smoke", ONE_STAGE))
+    stage, model = job.stages[-1].spec.model_dump(), {"model": asdict(job.final_config)}
+    return [*keys_in(job.recipe.model_dump(exclude={"init"}) | model), *keys_in(stage, "stages.*.")]  # no hub look-ups
+
+
+quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
+ODD_VALUES = [
+    "",
+    "0",
+    "-1",
+    "3",
+    "1e9",
+    "9999",
+    "0.5",
+    "nan",
+    "true",
+    "x",
+    "[]",
+    "[0]",
+    "[x]",
+    "[[1]]",
+    "{}",
+    "{1: 2}",
+]
+
+
+@quick
+@given(st.sampled_from(every_key()), st.sampled_from(ODD_VALUES))
+def test_any_value_of_a_real_key_is_planned_or_refused_in_one_line(key, value):
+    try:
+        assert plan_job(load_recipe("smoke", [*ONE_STAGE, f"{key}={value}"])).last_step > 0
+    except UserError as error:
+        assert "\n" not in str(error) and len(str(error)) < 500
+
+
+@quick
 @given(
     st.lists(st.sampled_from(["stages", "model", "data", "train", "*", "0", "sparse", "lr", "layers", ""]), max_size=4),
     st.text("[]{}:,*&!-1e. a'\"~#", max_size=8),
@@ -148,6 +228,25 @@ def test_any_override_is_applied_or_refused_with_a_message(path, value):
         assert str(error)
     else:
         assert recipe.stages
+
+
+names = st.text("abc_", min_size=1, max_size=3)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers(-(10**17), 10**17) | st.text("a1 =:#*[]+.é'\"", max_size=6),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@quick
+@given(st.lists(names, min_size=1, max_size=4), values)
+@example(["a"], [{"layers": "[ksa]*3+[full]"}])
+def test_an_override_written_as_json_sets_that_value_and_no_other(path, value):
+    tree, expected = {"other": 1}, value
+    apply_override(tree, f"{'.'.join(path)}={json.dumps(value, ensure_ascii=False)}")
+    for key in reversed(path):
+        expected = {key: expected}
+    assert tree == {"other": 1} | expected
 
 
 def test_a_home_folder_is_expanded():

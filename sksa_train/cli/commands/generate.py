@@ -39,8 +39,8 @@ def generate(
     codec, config = load_tokenizer(name), opened.config
     ids = _prompt_ids(codec, text, config.max_position_embeddings)
     room = config.max_position_embeddings - len(ids)
-    if max(ids) >= config.vocab_size:
-        raise UserError(f"{name} gives token {max(ids)}, but the model has {config.vocab_size}; use its own tokenizer")
+    if (top := max(*ids, codec.vocab_size - 1)) >= config.vocab_size:
+        raise UserError(f"{name} gives token {top}, but the model has {config.vocab_size}; use its own tokenizer")
 
     device, group = torch.device("cuda" if torch.cuda.is_available() else "cpu"), None
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:

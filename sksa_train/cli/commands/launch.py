@@ -1,0 +1,77 @@
+"""`sksa-train launch`."""
+
+import logging
+import os
+import signal
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from sksa_train.cli.mistakes import REPORTED
+from sksa_train.errors import UserError
+
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # options after the command are the command's
+# torchrun's lines about an ordinary start or end. Its others, such as that a rank had to be killed, still show.
+_ROUTINE = {
+    "run": ("Setting OMP_NUM_THREADS",),
+    "elastic.agent.server.api": ("death signal, shutting down",),
+    "elastic.multiprocessing.api": ("closing signal", "failed (exitcode"),
+}
+
+
+def launch(
+    command: Annotated[list[str], Argument(metavar="COMMAND...", help="Such as: train demo parallel.cp=2")],
+    ranks: Annotated[int | None, Option(min=1, help="On this node. By default, one for each GPU.")] = None,
+    nodes: Annotated[int, Option(min=1, help="How many nodes run this same line.")] = 1,
+    head: Annotated[str | None, Option(metavar="HOST:PORT", help="One of those nodes, where they meet.")] = None,
+    job_id: Annotated[str, Option(help="Tells apart jobs that meet at the same place.")] = "sksa-train",
+    restarts: Annotated[int, Option(min=0, help="How often to restart the ranks after a failure.")] = 0,
+    save_seconds: Annotated[int, Option(min=0, help="After a signal, the time that ranks get to save.")] = 900,
+) -> None:
+    """Run another command on several ranks, through torchrun."""
+    if nodes > 1 and not head:
+        raise UserError(f"{nodes} nodes need a place to meet; add --head with HOST:PORT of one of them")
+
+    import torch
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    if not (ranks := ranks or torch.cuda.device_count()):
+        raise UserError("there is no GPU here; to run on CPUs, give the number of ranks with --ranks")
+    for name, phrases in _ROUTINE.items():
+        logging.getLogger(f"torch.distributed.{name}").addFilter(_Without(phrases))
+    os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(save_seconds)  # its 30 s would end in the middle of a large save
+    options = {"nnodes": nodes, "nproc-per-node": ranks, "max-restarts": restarts, "rdzv-backend": "c10d"}
+    if nodes > 1:
+        options |= {"rdzv-endpoint": head, "rdzv-id": job_id}
+    else:
+        options |= {"rdzv-endpoint": "127.0.0.1:0", "local-addr": "127.0.0.1"}
+    arguments = run.parse_args([*(f"--{name}={value}" for name, value in options.items()), "-m", "sksa_train"])
+    # torchrun expands $$ and ${local_rank} in arguments, so each $ is doubled.
+    arguments.training_script_args = [word.replace("$", "$$") for word in command]
+    try:
+        run.run(arguments)
+    except SignalException as stop:
+        raise Exit(128 + stop.sigval) from None
+    except ChildFailedError as error:
+        if reported := [failure for failure in error.failures.values() if failure.message == REPORTED]:
+            raise Exit(max(1, *(failure.exitcode for failure in reported))) from None
+        raise UserError(_first_ending(error.failures)) from None
+
+
+class _Without(logging.Filter):
+    def __init__(self, phrases: tuple[str, ...]) -> None:
+        self.phrases = phrases
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return not any(phrase in str(record.msg) for phrase in self.phrases)
+
+
+def _first_ending(failures: dict[int, Any]) -> str:
+    """The launcher itself ends the other ranks with SIGTERM."""
+    rank, failure = min(failures.items(), key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[1].timestamp))
+    if failure.exitcode > 0:
+        return f"rank {rank} failed with status {failure.exitcode}; its own report is above"
+    cause = ", as happens when the host runs out of memory" if failure.exitcode == -signal.SIGKILL else ""
+    return f"rank {rank} was ended by {failure.signal_name()}{cause}"

@@ -1,0 +1,88 @@
+"""The program around its commands: help, and how it ends."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from sksa_train.cli import mistakes
+from sksa_train.cli.app import main
+from sksa_train.cli.commands.launch import _first_ending
+from tests.train.jobs import run
+
+EVERY_HELP = """
+import sys
+from sksa_train.cli.app import app, main
+
+for command in [[], *([command.callback.__name__] for command in app.registered_commands)]:
+    sys.argv[1:] = [*command, "--help"]
+    main()
+print(*{name.partition(".")[0] for name in sys.modules}, file=sys.stderr)
+"""
+
+
+def test_help_imports_none_of_the_slow_libraries():
+    result = run([sys.executable, "-c", EVERY_HELP])
+    assert "Usage: sksa-train train" in result.stdout and "Usage: sksa-train launch" in result.stdout
+    slow = "torch triton numpy pyarrow transformers tokenizers huggingface_hub megatron deepspeed wandb matplotlib rich"
+    assert "typer" in result.stderr.split() and not set(slow.split()) & set(result.stderr.split())
+
+
+@pytest.fixture
+def program(monkeypatch, capsys, tmp_path):
+    """Gives the exit status and all that was printed."""
+    monkeypatch.setattr(os, "environ", os.environ.copy() | {"LOCAL_RANK": "0"})
+    monkeypatch.setattr("gc.set_threshold", int)
+    monkeypatch.chdir(tmp_path)
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["sksa-train", *line.split()])
+        try:
+            main()
+        except SystemExit as leaving:
+            return leaving.code, "".join(capsys.readouterr())
+        return 0, "".join(capsys.readouterr())
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("train smoke sed=1", 1, "sed is not a recipe key; did you mean `seed`?"),
+        ("train smoke --seed 1", 2, "No such option: --seed. A recipe's keys are set without dashes"),
+        ("plan smoke --worldsize 8", 2, "--world-size"),
+        ("train", 2, "Missing argument 'RECIPE'. See `sksa-train train --help`"),
+        ("trian smoke", 2, "Did you mean 'train'?"),
+        ("launch --nodes 2 train smoke", 1, "add --head"),
+    ],
+)
+def test_a_mistake_gets_one_line(program, line, status, message):
+    found, printed = program(line)
+    assert found == status and printed.startswith("error: ") and printed.count("\n") == 1 and message in printed
+
+
+def test_no_arguments_give_the_help_and_there_is_a_version(program):
+    assert program("") == program("--help")
+    assert program("--version")[1].startswith("sksa-train 0.")
+
+
+def test_running_out_of_gpu_memory_is_one_line_and_other_faults_keep_their_traceback(capsys, monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    with pytest.raises(SystemExit), mistakes.without_traceback():
+        raise torch.OutOfMemoryError(
+            "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has 1 GiB free. Of the. See"
+        )
+    assert "2.00 GiB. GPU 0 has 1 GiB free. Use more ranks" in capsys.readouterr().err
+    with pytest.raises(RuntimeError, match="shapes"), mistakes.without_traceback():
+        raise RuntimeError("shapes differ")
+
+
+@pytest.mark.parametrize(
+    ("status", "ending"), [(3, "rank 1 failed with status 3"), (-9, "rank 1 was ended by SIGKILL")]
+)
+def test_the_launcher_names_the_rank_that_failed_and_not_those_that_it_ended(status, ending):
+    failures = [SimpleNamespace(exitcode=code, timestamp=0, signal_name=lambda: "SIGKILL") for code in (-15, status)]
+    assert _first_ending(dict(enumerate(failures))).startswith(ending)
