@@ -21,8 +21,7 @@ $(DEV_INSTALLED): $(INSTALLED)
 	touch $@
 
 demo: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node $(RANKS) --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
-		--local-addr 127.0.0.1 -m sksa_train train demo parallel.cp=$(RANKS)
+	$(BIN)/sksa-train launch --ranks $(RANKS) train demo parallel.cp=$(RANKS)
 
 test: $(DEV_INSTALLED)
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup

@@ -15,7 +15,8 @@ from sksa_train.model.parameters import parameter_group, parameter_shapes
 from sksa_train.train.init_model import open_init
 from sksa_train.train.new_weights import copied_width
 from sksa_train.train.recipe import Parallel, Recipe, Stage
-from sksa_train.train.recipe_file import merged, validated
+from sksa_train.train.recipe_check import validated
+from sksa_train.train.recipe_file import merged
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def wait_for(path, job):
         time.sleep(0.02)
 
 
-def test_a_real_run_is_saved_before_it_is_requeued(tmp_path):
+def test_a_real_run_is_saved_before_it_is_requeued(tmp_path, capfd):
     run = tmp_path / AWKWARD
     arguments = [f"output_dir={run}", f"data.train={write_random_corpus(tmp_path / 'corpus', [500])}"]
     node = {"SLURM_JOB_NUM_NODES": "1", "RANKS_PER_NODE": "1", "LAUNCH_DIR": ""}
@@ -57,6 +57,8 @@ def test_a_real_run_is_saved_before_it_is_requeued(tmp_path):
         assert job.wait(300) == 0
     (checkpoint,) = (run / "checkpoints").iterdir()
     assert str(checkpoint / "manifest.json") in (tmp_path / "requeue 7").read_text()
+    printed = capfd.readouterr()
+    assert "stopped by a signal" in printed.out and printed.err == ""
 
 
 @pytest.mark.parametrize("status", [0, 3])

@@ -257,3 +257,10 @@ def test_the_schedule_rises_holds_and_falls():
     changes = "{name: only, steps: 10, lr: 1, warmup: 4, start_lr: 0.2, decay: 4, min_lr: 0.6}"
     (stage,) = plan_job(load_recipe("smoke", [f"stages=[{changes}]"])).stages
     assert [stage.lr(step) for step in range(1, 11)] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1, 1, 1, 0.9, 0.8, 0.7])
+
+
+def test_a_recipe_has_at_most_256_stages():
+    stages = [{"name": f"s{n}", "steps": 1, "lr": 1} for n in range(257)]
+    assert len(load_recipe("smoke", [f"stages={json.dumps(stages[1:])}"]).stages) == 256
+    with pytest.raises(UserError, match="at most 256"):
+        load_recipe("smoke", [f"stages={json.dumps(stages)}"])
