@@ -7,11 +7,7 @@ The text is Python's standard library, as whole files (long documents) and as pa
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import sysconfig
-import time
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +15,7 @@ from tempfile import TemporaryDirectory
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.timing import best_times
+from benchmarks.timing import best_times, command_cost
 from sksa_train.data.inputs import find_inputs
 from sksa_train.data.prepare import prepare_corpus
 from sksa_train.data.tokenizer import Encoder, load_tokenizer
@@ -63,13 +59,9 @@ def report_memory(name, texts, scratch):
     print("| Text, MB | Documents | Whole command, s | Peak memory, MiB |\n|---|---|---|---|")
     for copies in (1, 10):
         path = save(scratch / "copies.jsonl", texts, copies)
-        command = ["sksa_train", "prepare", path, "--tokenizer", name, "--output", scratch / "out", "--overwrite"]
-        start = time.perf_counter()
-        with subprocess.Popen([sys.executable, "-m", *command], stdout=subprocess.DEVNULL) as child:
-            _, status, usage = os.wait4(child.pid, 0)
-        assert status == 0
-        seconds, size = time.perf_counter() - start, megabytes_of(texts) * copies
-        print(f"| {size:.0f} | {len(texts) * copies:,} | {seconds:.1f} | {usage.ru_maxrss / 1024:.0f} |", flush=True)
+        cost = command_cost("prepare", path, "--tokenizer", name, "--output", scratch / "out", "--overwrite")
+        size = f"{megabytes_of(texts) * copies:.0f} | {len(texts) * copies:,}"
+        print(f"| {size} | {cost.seconds:.1f} | {cost.peak_bytes / 2**20:.0f} |", flush=True)
 
 
 def report_speed(name, cases, scratch):
@@ -102,7 +94,6 @@ def main():
     long = source_files(options.megabytes)
     short = paragraphs(long)
     with TemporaryDirectory() as scratch:
-        # First, while this process is small: a child's peak starts from its parent's.
         report_memory(options.tokenizer, short, Path(scratch))
         cases = [
             (long, ["long.jsonl", "long.jsonl.gz", "long.parquet", "long_text_files"]),

@@ -1,13 +1,51 @@
 """Measuring time and memory."""
 
+import json
+import subprocess
+import sys
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+# A process's peak memory starts from its parent's, so a small one starts the command.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print([time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024])
+sys.exit(status)
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_bytes: int = 0  # resident; known for commands only
+
+
+def command_cost(*arguments: object) -> Cost:
+    """Of one `sksa-train` process, start-up included."""
+    command = [sys.executable, "-m", "sksa_train", *map(str, arguments)]
+    result = subprocess.run([sys.executable, "-c", _LAUNCHER, *command], capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"{command} failed:\n{result.stderr}")
+    return Cost(*json.loads(result.stdout))
+
+
+def call_cost(function: Callable[[], object]) -> Cost:
+    """The best of three calls, or of those that start within a second."""
+    costs: list[Cost] = []
+    while len(costs) < 3 and sum(cost.seconds for cost in costs) < 1:
+        start, cpu_start = _now(), time.process_time()
+        function()
+        costs.append(Cost(_now() - start, time.process_time() - cpu_start))
+    return min(costs)
 
 
 def _now() -> float:

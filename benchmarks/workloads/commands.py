@@ -1,0 +1,69 @@
+"""Each command as a process."""
+
+import json
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from benchmarks.timing import Cost, command_cost
+from benchmarks.workloads.inputs import MODEL, Row, corpus, exported, recipe, trained
+
+_PROSE = "".join(topics.values()).encode("ascii", "ignore").decode()
+_SHORT = 72  # tokens: just enough that both indexers must choose
+
+
+def _prepare(scratch: Path, documents: int) -> Cost:
+    lines = [json.dumps({"text": text}) + "\n" for text in _PROSE.splitlines() if text]
+    with (path := scratch / f"{documents}.jsonl").open("w") as file:
+        file.writelines(lines[number % len(lines)] for number in range(documents))
+    return command_cost("prepare", path, "--tokenizer", "bytes", "--output", path.with_suffix(""))
+
+
+def _plan(scratch: Path, layers: int = 12, ranks: int = 24, tokens: int = 49_152) -> Cost:
+    model = MODEL | {"num_hidden_layers": layers}
+    path = recipe(scratch, "plan", model=model, seq_len=tokens, batch_size=ranks, parallel={"cp": 4})
+    return command_cost("plan", path, "--world-size", ranks)
+
+
+def _check(scratch: Path, tokens: int) -> Cost:
+    return command_cost("check", recipe(scratch, "check", 2, seq_len=tokens), "--steps", 2)
+
+
+def _train_steps(scratch: Path, steps: int) -> Cost:
+    return command_cost("train", recipe(scratch, f"run_of_{steps}_steps", steps))
+
+
+def _train_documents(scratch: Path, documents: int) -> Cost:
+    path = recipe(scratch, f"run_of_{documents}_documents", document_length=_SHORT, seq_len=documents * _SHORT)
+    return command_cost("train", path)
+
+
+def _export(scratch: Path, layers: int, options: tuple[str, ...] = ()) -> Cost:
+    return command_cost("export", trained(scratch, layers)[0], scratch / f"export_{layers}_{len(options)}", *options)
+
+
+def _eval(scratch: Path, tokens: int) -> Cost:
+    options = ["--seq-len", tokens, "--samples", 2, "--depths", 1, "--trials", 1]
+    files = ["--data", corpus(scratch, 30_000), "--output", scratch / f"eval_{tokens}"]
+    return command_cost("eval", exported(scratch), *options, *files)
+
+
+def _generate(scratch: Path, prompt: int = 20, answer: int = 20) -> Cost:
+    return command_cost("generate", exported(scratch), f"--prompt={_PROSE[:prompt]}", "--max-new-tokens", answer)
+
+
+ROWS = [
+    Row("help", 0, "", lambda *_: command_cost("--help")),
+    Row("prepare", 150_000, "lines of prose", _prepare),
+    Row("plan layers", 12, "layers", _plan),
+    Row("plan ranks", 24, "ranks", lambda scratch, n: _plan(scratch, ranks=n)),
+    Row("check", 360, "tokens per sample", _check),
+    Row("train steps", 9, "updates, a checkpoint every 3", _train_steps),
+    Row("train layers", 4, "layers", lambda scratch, n: trained(scratch, n)[1]),
+    Row("train documents", 200, f"documents of {_SHORT} in a sample", _train_documents),
+    Row("export float", 4, "layers", _export),
+    Row("export w8a8", 4, "layers", partial(_export, options=("--quantize", "w8a8"))),
+    Row("eval", 450, "tokens per text", _eval),
+    Row("generate prompt", 2_500, "tokens", _generate),
+    Row("generate answer", 70, "tokens", lambda scratch, n: _generate(scratch, answer=n)),
+]
