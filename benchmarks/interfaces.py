@@ -28,7 +28,9 @@ def main() -> None:
     for name in options.names:
         if not any(row.startswith(name) for row in rows):
             parser.error(f"no row starts with {name}")
-    os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(
+        HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", WANDB_MODE="offline", CUDA_VISIBLE_DEVICES=""
+    )
 
     print(f"| Row | What grows | Small | {GROWTH} times that | Growth | Peak MiB |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:

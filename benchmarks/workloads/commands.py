@@ -60,7 +60,7 @@ ROWS = [
     Row("check", 360, "tokens per sample", _check),
     Row("train steps", 9, "updates, a checkpoint every 3", _train_steps),
     Row("train layers", 4, "layers", lambda scratch, n: trained(scratch, n)[1]),
-    Row("train documents", 200, f"documents of {_SHORT} in a sample", _train_documents),
+    Row("train documents", 50, f"documents of {_SHORT} in a sample", _train_documents),
     Row("export float", 4, "layers", _export),
     Row("export w8a8", 4, "layers", partial(_export, options=("--quantize", "w8a8"))),
     Row("eval", 450, "tokens per text", _eval),

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from rich.console import Console
 from rich.progress import track
@@ -27,7 +26,7 @@ from sksa_train.evaluate.variants import Variant, variants_of
 from sksa_train.hf.load import build_model
 from sksa_train.hf.sources import Source, open_source
 from sksa_train.model.indexer_loss import RouteQuality
-from sksa_train.parallel.mesh import host_group, join_job
+from sksa_train.parallel.mesh import compute_dtype, host_group, join_job
 
 REPORT, REPORT_VERSION = "report.json", 1
 _POSITION_BINS = 16
@@ -59,8 +58,7 @@ def evaluate(settings: Settings) -> Report:
     _check_output(settings.output)
     source = open_source(settings.source)
     variants = variants_of(source, open_source(settings.baseline) if settings.baseline else None, settings.budgets)
-    automatic = torch.bfloat16 if device.type == "cuda" else torch.float32
-    dtype = automatic if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    dtype = compute_dtype(settings.dtype, device)
     with tempfile.TemporaryDirectory() as scratch:
         texts = Texts(settings, source, Path(scratch))
     dist.barrier(host_group())

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from sksa_train.errors import UserError
 
@@ -34,6 +33,8 @@ class Mesh:
 
 @lru_cache(1)  # Megatron-Core has one layout at a time, and never frees a group
 def _mesh_groups(world: Any, tp: int, cp: int, ep: int, timeout_minutes: int) -> tuple[Any, ...]:
+    from megatron.core import parallel_state  # seconds that `eval` and `generate` need not spend
+
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         tp,
@@ -74,6 +75,12 @@ def join_job(timeout_minutes: int = 30) -> torch.device:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     return device
+
+
+def compute_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return torch.float32 if device.type == "cpu" else torch.bfloat16
+    return getattr(torch, name)
 
 
 def _unused_part(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:

@@ -18,6 +18,8 @@ _REPEATS = 3
 def probe_collectives(mesh: Mesh) -> dict[str, dict[str, float]]:
     """By group of more than one rank and by collective, the bytes per second that the slowest rank sends."""
     groups = {"tp": mesh.tp, "cp": mesh.cp, "dp x cp": mesh.replicas}
+    if mesh.ep.size() > 1:
+        groups |= {"ep": mesh.ep, "expert replicas": mesh.expert_replicas}
     return {label: _probe(label, group, mesh.device) for label, group in groups.items() if group.size() > 1}
 
 

@@ -14,7 +14,7 @@ from sksa_train.model.decoder import CausalLM
 from sksa_train.model.parameters import is_expert, is_norm_or_bias, parameter_group
 from sksa_train.model.passes import Pass
 from sksa_train.parallel.layers import TensorParallelParts
-from sksa_train.parallel.mesh import Mesh
+from sksa_train.parallel.mesh import Mesh, compute_dtype
 from sksa_train.parallel.sharded_view import view_of
 from sksa_train.train.batches import Batch, Pack
 from sksa_train.train.job import StagePlan
@@ -32,12 +32,6 @@ BUCKET_ELEMENTS = 10**8
 class Update(NamedTuple):
     applied: bool  # false if any rank had a non-finite gradient
     measures: Measures
-
-
-def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
-    if recipe.dtype == "auto":
-        return torch.float32 if device.type == "cpu" else torch.bfloat16
-    return getattr(torch, recipe.dtype)
 
 
 def pass_for(recipe: Recipe, stage: StagePlan, step: int, pack: Pack, mesh: Mesh, **options: Any) -> Pass:
@@ -60,7 +54,7 @@ class Engine:
 
     def __init__(self, recipe: Recipe, stage: StagePlan, mesh: Mesh) -> None:
         self.recipe, self.stage, self.mesh = recipe, stage, mesh
-        self.dtype = compute_dtype(recipe, mesh.device)
+        self.dtype = compute_dtype(recipe.dtype, mesh.device)
         # ZeRO-2 would average a gradient larger than its bucket in bf16. ZeRO-3 cannot sum, but averages in fp32.
         self._averages = recipe.parallel.zero == 3
         deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)

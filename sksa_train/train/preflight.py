@@ -13,9 +13,8 @@ from sksa_train.data.tokenizer import BYTES, load_tokenizer, vocabulary_hash
 from sksa_train.errors import UserError
 from sksa_train.ops.backend import kernels_for, resolve_backend
 from sksa_train.ops.fusion import set_fusion
-from sksa_train.parallel.mesh import Mesh, join_job
+from sksa_train.parallel.mesh import Mesh, compute_dtype, join_job
 from sksa_train.parallel.rank_zero import on_every_rank
-from sksa_train.train.engine import compute_dtype
 from sksa_train.train.job import Job
 from sksa_train.train.kernel_check import check_kernels
 
@@ -32,7 +31,7 @@ def checked_mesh(job: Job) -> Mesh:
 
 
 def _check_backend(job: Job, device: torch.device) -> None:
-    recipe, dtype = job.recipe, compute_dtype(job.recipe, device)
+    recipe, dtype = job.recipe, compute_dtype(job.recipe.dtype, device)
     try:
         kernels_for(recipe.backend, torch.empty(0, dtype=dtype, device=device))
     except ValueError as error:

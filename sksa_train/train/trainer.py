@@ -77,6 +77,8 @@ class Trainer:
         return run_id
 
     def run(self) -> bool:
+        gc.freeze()  # so that no collection during the run walks the libraries' million objects
+        self.cleanup.callback(gc.unfreeze)
         last_step = min(self.job.last_step, self.recipe.stop_after or self.job.last_step)
         if obstacle := export_obstacle(self.job.final_config):
             say(f"this run will have no export: {obstacle}")

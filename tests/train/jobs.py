@@ -1,7 +1,5 @@
 """Running real training jobs from tests, and reading what they stored."""
 
-import atexit
-import gc
 import json
 import os
 import subprocess
@@ -22,8 +20,6 @@ from sksa_train.train.trainer import train
 ROOT = Path(__file__).parents[2]
 EVERY_KIND = str(Path(__file__).with_name("every_kind.yaml"))
 LEFT_OUT_OF_CURVES = ("stage", "tokens_per_s", "mfu", "memory_gib", "eta_s")
-gc.freeze()  # the trainer collects after each stage, and should not have to walk the libraries' objects
-atexit.register(gc.unfreeze)
 
 
 def train_here(recipe, *overrides):

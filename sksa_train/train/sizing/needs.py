@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from sksa_train.train.engine import BUCKET_ELEMENTS, compute_dtype
+from sksa_train.parallel.mesh import compute_dtype
+from sksa_train.train.engine import BUCKET_ELEMENTS
 from sksa_train.train.job import Job, StagePlan
 from sksa_train.train.sizing.dry_run import Footprint, count_weights, dry_run
 
@@ -56,7 +57,7 @@ class Needs:
     """Of a job's stages, in any layout. Dry runs are made when first needed."""
 
     def __init__(self, job: Job, device: torch.device) -> None:
-        self.job, self.dtype, self.on_gpu = job, compute_dtype(job.recipe, device), device.type == "cuda"
+        self.job, self.dtype, self.on_gpu = job, compute_dtype(job.recipe.dtype, device), device.type == "cuda"
         stages = {stage.name: stage for stage in job.stages}
         self._dry_run = cache(lambda name, tp, cp, ep: dry_run(job.recipe, stages[name], tp, cp, self.dtype, ep))
         self._weights = cache(lambda name, tp: count_weights(stages[name], tp))
