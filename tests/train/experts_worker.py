@@ -24,7 +24,7 @@ VARIANTS = {
         "stages.sparse.losses={lm: 1, kl: 0.5, balance: 2}",
         "stop_after=5",
     ],
-    "small": SMALL_MOE,
+    "small": [*SMALL_MOE, "model.sksa.start=backbone", "stop_after=5"],  # the last step has frozen experts
     # Routers start at zero, so every row first picks experts 0 and 1. Three chunks leave one of four ranks no rows.
     "idle": [*SMALL_MOE, "seq_len=24", "batch_size=1", "stop_after=2"],
     "bf16": [*SMALL_MOE, "dtype=bfloat16", "stop_after=3", "checkpoint.every=9"],

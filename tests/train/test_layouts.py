@@ -34,14 +34,14 @@ VARIANTS = {
         "stages.warmup.steps=3",
         "model.summary.pooling=scalar",
         "model.sksa={block_size: 8, v_source: backbone, include_summary: true, teacher_pooling: sum, budget: 24,"
-        " local_window: 8, heads: 8, head_dim: 8, query_rank: 8, rope_dim: 4}",
+        " local_window: 8, heads: 8, head_dim: 8, query_rank: 8, rope_dim: 4, kl_on_sinks: false}",
     ],
     "llama": [
         "model.qk_norm=false",
         "model.mlp_bias=true",
         "model.summary.pooling=mean",
         "stages.distill.train=[summary]",
-        "model.dsa.local_window=3",
+        "model.dsa={local_window: 3, sink_tokens: 2, kl_on_sinks: false}",
         "model.sksa={block_size: 8, qk_source: backbone, v_source: backbone, include_summary: true, budget: 24,"
         " local_window: 8, heads: 8, head_dim: 8, query_rank: 8, rope_dim: 0}",
     ],
