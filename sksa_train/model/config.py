@@ -1,5 +1,6 @@
 """A model's shape. Recipes use these same classes, so each option is declared once."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
@@ -42,7 +43,7 @@ class Section:
 
     def _require_positive(self, *keys: str) -> None:
         for key in keys:
-            self._require(getattr(self, key) > 0, key, "it must be positive")
+            self._require(0 < getattr(self, key) < math.inf, key, "it must be positive")
 
     def _require_head_dim(self, key: str) -> None:
         size = getattr(self, key)
@@ -73,8 +74,8 @@ class RopeConfig(Section):
     """`yarn`: scales queries and keys. By default 1 + 0.1 ln(factor)."""
 
     def __post_init__(self) -> None:
-        self._require(self.theta > 1, "theta", "it must be above 1")
-        self._require(self.factor >= 1, "factor", "it must be at least 1")
+        self._require(1 < self.theta < math.inf, "theta", "it must be finite and above 1")
+        self._require(1 <= self.factor < math.inf, "factor", "it must be finite and at least 1")
         self._require(self.type != "default" or self.factor == 1, "factor", "set `type` too, or leave it at 1")
         if self.type in ("llama3", "yarn"):
             key = "original_max_position_embeddings"

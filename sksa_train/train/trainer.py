@@ -110,7 +110,7 @@ class Trainer:
         say(
             f"stage {stage.name}: steps {stage.first_step} to {stage.last_step}, {stage.batch_size} x {stage.seq_len} "
             f"tokens each; trains {', '.join(sorted(stage.trained))}; dp {mesh.dp.size()}, cp {mesh.cp.size()}, "
-            f"tp {mesh.tp.size()}, ZeRO-{recipe.parallel.zero} on {mesh.device.type}"
+            f"tp {mesh.tp.size()}, ep {mesh.ep.size()}, ZeRO-{recipe.parallel.zero} on {mesh.device.type}"
         )
         with closing(Engine(recipe, stage, mesh)) as engine:
             load_stage(engine, self.source, self.step)
