@@ -20,6 +20,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from sksa_train.ops.attention import attend
+from sksa_train.ops.int8 import int8_kernels_for
 from sksa_train.ops.kl import indexer_kl
 from sksa_train.ops.launch import Launch, Settings, default_settings, recording, trying
 from sksa_train.ops.select import select_routes
@@ -27,7 +28,7 @@ from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, V
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-HOT = "_tile_|teacher|index_"  # the kernels that multiply matrices
+HOT = "_tile_|teacher|index_|int8_"  # the kernels that multiply matrices
 
 
 class Shape(NamedTuple):
@@ -48,6 +49,12 @@ SHAPES = {
     "fp32": Shape(9, 3, 128, 128, 1, 8, torch.float32),
     "narrow": Shape(9, 3, 24, 6, 16, 8, torch.float32),
     "widest_fp32": Shape(2, 2, 256, 256, 1, 8, torch.float32),
+}
+# Hidden and intermediate sizes, experts, and experts per row: Qwen3-30B-A3B, Mixtral-8x7B, and sizes that fit no tile.
+INT8_SHAPES = {
+    "int8": (2048, 768, 128, 8, torch.bfloat16),
+    "int8_wide": (4096, 14336, 8, 2, torch.bfloat16),
+    "int8_odd": (576, 100, 5, 3, torch.float32),
 }
 
 
@@ -70,6 +77,24 @@ def run_operators(shape: Shape, n_tokens: int = 131072) -> None:
         out.backward(torch.empty_like(out))
     for covered in (None, routes):
         indexer_kl(Teacher(query, key, lse, 0.1), indexer, candidates, covered, "triton")
+
+
+def run_int8_operators(hidden: int, intermediate: int, count: int, top_k: int, dtype: torch.dtype) -> None:
+    """A prompt and a decoding step, through a projection and through experts; and a short prompt's projection."""
+
+    def rounded(*size: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.empty(size, dtype=torch.int8), torch.empty(*size[:-1], 1)
+
+    with torch.device("meta"):
+        for n_rows in (16384, 1):
+            x, gate = (torch.empty(n_rows, width, dtype=dtype) for width in (hidden, intermediate))
+            kernels = int8_kernels_for("triton", x)
+            kernels.norm_and_quantize(x, x, x[0], 1e-6)
+            kernels.product(kernels.swiglu_and_quantize(gate, gate), rounded(hidden, intermediate), x[0], dtype)
+            experts = kernels.top_experts(torch.empty(n_rows, count), top_k)
+            stacked = rounded(count, 2 * intermediate, hidden), rounded(count, hidden, intermediate)
+            kernels.mix_experts(kernels.quantize_rows(x), experts, experts.float(), *stacked, dtype)
+        kernels.product(rounded(200, hidden), rounded(hidden, hidden), None, dtype)
 
 
 def specialisations(launches: list[Launch], arch: int) -> dict[str, tuple[ASTSource, Any]]:
@@ -101,17 +126,19 @@ def compile_and_inspect(source: ASTSource, options: Any, arch: int) -> dict[str,
         tool, wgmma = Path(triton.knobs.nvidia.cuobjdump.path), "wgmma" in compiled.asm["ptx"]
         command = [tool, "-res-usage", *["-sass"] * wgmma, cubin.name]
         usage = subprocess.check_output(command, text=True, env={"PATH": str(tool.parent)})
-    products = re.findall(r"HGMMA.*", usage)
+    products = re.findall(r"[HI]GMMA.*", usage)
     resources = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", usage)}
     absent = [name for name, kind in source.signature.items() if kind == "constexpr" and not name.isupper()]
     return {
         "kernel": source.name,
         "without": [name for name in absent if name in ("Grad", "Unions", "Readers", "Slots")],
+        "rows": source.constants.get((list(source.signature).index("ROWS"),)) if "ROWS" in source.signature else None,
         "registers": resources["REG"],
         "spilled": resources["STACK"],
         "shared": compiled.metadata.shared,
         "tensor_memory": getattr(compiled.metadata, "tmem_size", 0) or 0,
         "wgmma": wgmma,
+        "int8_mma": bool(re.search(r"mma\S*(\.s32\.s8\.s8|kind::i8)", compiled.asm["ptx"])),
         # The assembler may wait for each instruction of a product, not only for the last.
         "serialised": wgmma and all("gsb0" in product for product in products),
         "pipelined": _loops_are_pipelined(compiled.asm["ttgir"]),
@@ -121,7 +148,7 @@ def compile_and_inspect(source: ASTSource, options: Any, arch: int) -> dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_MEMORY, default=[90])
-    parser.add_argument("--shape", nargs="+", choices=SHAPES, default=["published"])
+    parser.add_argument("--shape", nargs="+", choices=SHAPES | INT8_SHAPES, default=["published", "int8"])
     parser.add_argument("--kernel", default="", help="only kernels whose name matches this regular expression")
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=ROWS,COLUMNS,WARPS,STAGES", help="try settings")
     arguments = parser.parse_args()
@@ -129,7 +156,10 @@ def main() -> None:
     for arch in arguments.arch:
         for name in arguments.shape:
             with recording(arch) as launches, trying(default_settings(arch) | trial):
-                run_operators(SHAPES[name])
+                if name in SHAPES:
+                    run_operators(SHAPES[name])
+                else:
+                    run_int8_operators(*INT8_SHAPES[name])
             launches = [x for x in launches if re.search(arguments.kernel, x.kernel.__name__)]
             for source, options in specialisations(launches, arch).values():
                 print(

@@ -33,6 +33,7 @@ SHARES = {
     "tuning": 60,
     "attention": 50,
     "indexer": 40,
+    "int8": 35,
     "step": 120,
     "windowed_flex": 30,
     "sparse_flex": 55,

@@ -10,9 +10,11 @@ import transformers
 from sksa_train.hf.write_config import write_config
 from sksa_train.model.config import ModelConfig, RopeConfig, SksaConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM
+from sksa_train.model.int8 import Int8Parts
 from sksa_train.model.parameters import initial_value
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import View
+from sksa_train.ops.int8 import quantize_rows
 from sksa_train.ops.lm_loss import IGNORE
 from sksa_train.train.batches import Counts, Pack
 from sksa_train.train.objective import Objective, Request
@@ -56,6 +58,18 @@ def new_model(config: ModelConfig, device: torch.device | str = "cpu", dtype: to
     for name, parameter in model.named_parameters():
         parameter.data.copy_(initial_value(name, parameter.shape, config, seed=0))
     return model
+
+
+def in_int8(model: CausalLM) -> CausalLM:
+    """Rounded as it is, without smoothing."""
+    weights = dict(model.named_parameters())
+    with model.lm_head.weight.device:
+        rounded = CausalLM(model.config, Int8Parts(), model.lm_head.weight.dtype)
+    for name, parameter in rounded.named_parameters():
+        if parameter.dtype == torch.int8:
+            weights[name], weights[f"{name}_scale"] = quantize_rows(weights[name])
+        parameter.data.copy_(weights[name])
+    return rounded
 
 
 def new_dense_model(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.workload import Workload
+from benchmarks.gpu.workload import Scale, Workload
 from sksa_train.ops.kl import indexer_kl
 from sksa_train.ops.self_check import TOLERANCE, relative_error
 from sksa_train.ops.visibility import Candidates, Teacher
@@ -22,9 +22,9 @@ def _exact(*tensors: Tensor) -> list[Tensor]:
     return [x.detach().double().requires_grad_() for x in tensors]
 
 
-def _worst(work: Workload, pairs: dict[str, tuple[Tensor, Tensor]]) -> float:
+def worst_error(scale: Scale, pairs: dict[str, tuple[Tensor, Tensor]]) -> float:
     errors = {name: relative_error(*pair) for name, pair in pairs.items()}
-    if not all(error <= TOLERANCE[work.scale.dtype] for error in errors.values()):
+    if not all(error <= TOLERANCE[scale.dtype] for error in errors.values()):
         raise AssertionError(f"wrong results; errors as a share of the reference's norm: {errors}")
     return max(errors.values())
 
@@ -55,7 +55,7 @@ def check_attention(work: Workload, attention: Callable[..., Tensor], backward: 
         dq, dk, dv = torch.autograd.grad(out, work.inputs, torch.zeros_like(out).index_copy_(0, rows, grad))
         wanted = torch.autograd.grad(expected, exact, grad.double())
         pairs |= {"dQ": (dq[rows], wanted[0]), "dK": (dk, wanted[1]), "dV": (dv, wanted[2])}
-    return _worst(work, pairs)
+    return worst_error(work.scale, pairs)
 
 
 def check_selection(work: Workload, routes: Tensor) -> float:
@@ -90,4 +90,4 @@ def check_kl(work: Workload, teacher: Teacher, routes: Tensor | None) -> float:
     expected = reference.row_kl(target, reference.index_scores(*exact), mask).sum()
     found = {"loss": loss, "dQ": d_query[rows], "dK": d_key, "dW": d_weight[rows]}
     wanted = (expected, *torch.autograd.grad(expected, exact))
-    return _worst(work, {name: (x, y) for (name, x), y in zip(found.items(), wanted, strict=True)})
+    return worst_error(work.scale, {name: (x, y) for (name, x), y in zip(found.items(), wanted, strict=True)})

@@ -11,7 +11,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.gpu import sweep, table
+from benchmarks.gpu import int8, sweep, table
 from benchmarks.gpu.table import Result, Rows
 from benchmarks.gpu.workload import PUBLISHED, TINY, Scale
 from sksa_train.ops import launch
@@ -20,6 +20,7 @@ _TESTS = {
     "offsets past 2^31": ["tests/ops/test_offsets.py"],  # one at a time: each takes much of the memory
     "bf16": ["-n4", "-k", "bfloat16 and triton", *(f"tests/ops/test_{x}.py" for x in ("attention", "kl", "select"))],
     "whole models": ["-n4", "-k", "triton or kernels", "tests/hf/test_conformance.py", "tests/model/test_cache.py"],
+    "int8": ["-n4", "-k", "triton and not torch.float16", *(f"tests/{x}/test_int8.py" for x in ("ops", "model"))],
     "slabs": ["-n4", "tests/ops/test_slabs.py"],
     "start-of-run check": ["-n2", "tests/train/test_kernel_check.py"],
 }
@@ -69,6 +70,7 @@ PARTS = {
     "tuning": lambda scale: sweep.sweep_rows(scale, launch.TUNED_FOLDER),
     "attention": table.attention_rows,
     "indexer": table.indexer_rows,
+    "int8": int8.int8_rows,
     "step": _step_rows,
     "sparse_flex": table.sparse_flex_rows,
     "windowed_flex": table.windowed_flex_rows,

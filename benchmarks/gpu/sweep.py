@@ -10,6 +10,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.gpu.checks import check_attention, check_kl
+from benchmarks.gpu.int8 import Pair
 from benchmarks.gpu.table import Result, Rows, teacher_of, warm_times
 from benchmarks.gpu.workload import TINY, Scale, Workload
 from sksa_train.ops.attention_triton import TritonAttention
@@ -28,12 +29,18 @@ CANDIDATES = {
     "index_scores": [(128, 64, 8, 2)],
     "index_dq": [(128, 128, 8, 2)],
     "index_dk": [(128, 64, 4, 3)],
+    "int8_product": [(128, 256, 8, 4), (128, 128, 8, 3), (128, 128, 4, 3)],
+    "int8_experts": [(128, 256, 8, 3), (64, 256, 8, 3)],
 }
 _WORTHWHILE = 0.99  # a smaller gain may be noise
 
 
 def _trial(name: str, scale: Scale) -> tuple[Callable[[], object], Callable[[], float]]:
     """What to time for this kernel, plans included, and the check of its results."""
+    if name.startswith("int8"):
+        pair = Pair(scale, experts=name == "int8_experts", layers=1)
+        block = partial(pair.feed_forward, pair.int8)
+        return block, partial(pair.check, block)
     work = Workload(scale, scale.heads[0], "C-KSA" if name.startswith("span") else "S-KSA")
     if not name.startswith(("span", "sparse")):
         teacher = teacher_of(work, sparse=False)

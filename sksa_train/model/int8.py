@@ -48,6 +48,7 @@ class Int8Linear(_Int8Module):
         self.weight, self.weight_scale = _weight_and_scale(n_out, n_in)
         self.bias = nn.Parameter(torch.empty(n_out), requires_grad=False) if bias else None
 
+    @torch.no_grad()
     def forward(self, x: Int8Rows) -> Tensor:
         return x.kernels.product(x.rounded, (self.weight, self.weight_scale), self.bias, x.dtype)
 
@@ -58,10 +59,14 @@ class Int8Experts(_Int8Module):
         self.gate_up_proj, self.gate_up_proj_scale = _weight_and_scale(count, 2, intermediate_size, hidden_size)
         self.down_proj, self.down_proj_scale = _weight_and_scale(count, hidden_size, intermediate_size)
 
-    def forward(self, x: Int8Rows, weights: Tensor, notes: Notes) -> Tensor:
+    def stacked(self) -> tuple[Rounded, Rounded]:
+        """[E, 2 I, H] and [E, H, I]."""
         gate_up = self.gate_up_proj.flatten(1, 2), self.gate_up_proj_scale.flatten(1, 2)
-        down = self.down_proj, self.down_proj_scale
-        return x.kernels.mix_experts(x.rounded, notes.experts, weights.detach(), gate_up, down, x.dtype)
+        return gate_up, (self.down_proj, self.down_proj_scale)
+
+    @torch.no_grad()
+    def forward(self, x: Int8Rows, weights: Tensor, notes: Notes) -> Tensor:
+        return x.kernels.mix_experts(x.rounded, notes.experts, weights, *self.stacked(), x.dtype)
 
 
 class _RefuseBackward(torch.autograd.Function):

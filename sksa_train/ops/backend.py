@@ -33,13 +33,18 @@ def resolve_backend(backend: str, device: torch.device) -> str:
     return "triton" if device.type in ("cuda", "meta") and find_spec("triton") else "torch"
 
 
-def kernels_for(backend: str, like: Tensor) -> Kernels:
+def uses_triton(backend: str, like: Tensor) -> bool:
+    """Raises if it should, but cannot on such a tensor."""
     if resolve_backend(backend, like.device) == "torch":
-        return _twins(like.device)
+        return False
     from sksa_train.ops.launch import check_runnable
 
     check_runnable(like.device, like.dtype)
-    return _triton_kernels()
+    return True
+
+
+def kernels_for(backend: str, like: Tensor) -> Kernels:
+    return _triton_kernels() if uses_triton(backend, like) else _twins(like.device)
 
 
 @cache

@@ -1,10 +1,12 @@
 """W8A8: int8 weights with a scale per output channel, times int8 activations with a scale per row."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from torch import Tensor
 
+from sksa_train.ops.backend import uses_triton
 from sksa_train.ops.int8_torch import (
     Rounded,
     mix_experts,
@@ -39,4 +41,18 @@ _TWINS = Int8Kernels(quantize_rows, norm_and_quantize, swiglu_and_quantize, prod
 
 
 def int8_kernels_for(backend: str, like: Tensor) -> Int8Kernels:
-    return _TWINS
+    return _triton_kernels() if uses_triton(backend, like) else _TWINS
+
+
+@cache
+def _triton_kernels() -> Int8Kernels:
+    from sksa_train.ops.int8_triton import (
+        mix_experts,
+        norm_and_quantize,
+        product,
+        quantize_rows,
+        swiglu_and_quantize,
+        top_experts,
+    )
+
+    return Int8Kernels(quantize_rows, norm_and_quantize, swiglu_and_quantize, product, top_experts, mix_experts)

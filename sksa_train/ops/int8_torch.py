@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sksa_train.ops.grouped import Dispatch
-from sksa_train.ops.rows import add_and_norm, swiglu
+from sksa_train.ops.rows import add_and_norm
 
 Rounded = tuple[Tensor, Tensor]  # int8 [rows, width], and the fp32 scale of each row [rows, 1]
 
@@ -21,11 +21,14 @@ _CACHED_WEIGHTS = 2**17  # widened to fp32, they stay in a core's cache
 
 def quantize_rows(x: Tensor) -> Rounded:
     """Symmetric int8 with one scale per row of the last dimension: x is about values * scale."""
-    x = x.detach().float()
-    work = x.abs()
-    peak = F.threshold_(work.amax(-1, keepdim=True), LEAST_PEAK, ZERO_ROW_PEAK)
-    values = torch.mul(x, STEPS_AND_A_HAIR / peak, out=work).round_().clamp_max_(127).to(torch.int8)
-    return values, peak.div_(STEPS)
+    return _quantize_in_place(x.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True))
+
+
+def _quantize_in_place(x: Tensor) -> Rounded:
+    """On a CPU a large new tensor costs more than the arithmetic on it."""
+    peak = torch.maximum(x.amax(-1, keepdim=True), x.amin(-1, keepdim=True).neg_())
+    F.threshold(peak, LEAST_PEAK, ZERO_ROW_PEAK, inplace=True)
+    return x.mul_(STEPS_AND_A_HAIR / peak).round_().clamp_max_(127).to(torch.int8), peak.div_(STEPS)
 
 
 def norm_and_quantize(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Rounded]:
@@ -34,7 +37,7 @@ def norm_and_quantize(x: Tensor, update: Tensor | None, weight: Tensor, eps: flo
 
 
 def swiglu_and_quantize(gate: Tensor, up: Tensor) -> Rounded:
-    return quantize_rows(swiglu(gate.float(), up))
+    return _quantize_in_place(F.silu(gate.float()).mul_(up))
 
 
 @cache
@@ -48,7 +51,9 @@ def _has_int8_instructions() -> bool:
 
 def integer_product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b.T of int8 matrices, in int32."""
-    if a.is_cpu and torch.backends.mkldnn.enabled and _has_int8_instructions():
+    # Given any other strides, even on a dimension of one, `_int_mm` may return garbage.
+    dense = a.stride() == b.stride() == (a.shape[1], 1) != (1, 1)
+    if dense and a.is_cpu and torch.backends.mkldnn.enabled and _has_int8_instructions():
         return torch._int_mm(a, b.T)
     return _product_in_fp32(a, b)
 
@@ -65,7 +70,8 @@ def _product_in_fp32(a: Tensor, b: Tensor) -> Tensor:
 
 
 def product(x: Rounded, weight: Rounded, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out = integer_product(x[0], weight[0]).float().mul_(x[1]).mul_(weight[1].T)
+    sums = integer_product(x[0], weight[0])
+    out = sums.view(torch.float32).copy_(sums).mul_(x[1]).mul_(weight[1].T)
     return (out if bias is None else out.add_(bias)).to(dtype)
 
 

@@ -16,7 +16,7 @@ from sksa_train.ops.plan import ceil_div
 
 class Settings(NamedTuple):
     rows: int  # query rows per program or step
-    columns: int  # keys per program or step
+    columns: int  # keys, or output channels, per program or step
     warps: int
     stages: int
 
@@ -32,7 +32,7 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-# For 16-bit heads of up to 128. The last four share a plan, and so their rows.
+# For 16-bit heads of up to 128. `teacher` and the `index_*` share a plan, and so their rows.
 _WARP_GROUP_SETTINGS = {
     "span_forward": Settings(128, 64, 8, 3),
     "span_dq": Settings(128, 64, 8, 3),
@@ -44,7 +44,11 @@ _WARP_GROUP_SETTINGS = {
     "teacher": Settings(128, 128, 8, 2),
     "index_dq": Settings(128, 64, 8, 3),
     "index_dk": Settings(128, 128, 8, 3),
+    "int8_product": Settings(128, 256, 8, 3),
+    "int8_experts": Settings(128, 128, 8, 3),
 }
+# On sm_100 the wider int8 tile would spill registers as it is scaled.
+_TENSOR_MEMORY_SETTINGS = _WARP_GROUP_SETTINGS | {"int8_product": Settings(128, 128, 8, 3)}
 # Other GPUs keep a product's operands in registers, and may have only 99 KiB of shared memory.
 _WARP_SETTINGS = {
     "span_forward": Settings(128, 64, 8, 2),
@@ -57,6 +61,8 @@ _WARP_SETTINGS = {
     "teacher": Settings(128, 64, 8, 2),
     "index_dq": Settings(128, 32, 8, 3),
     "index_dk": Settings(128, 64, 8, 2),
+    "int8_product": Settings(128, 128, 8, 3),
+    "int8_experts": Settings(128, 128, 8, 3),
 }
 _SHARING_ROWS = ("index_scores", "teacher", "index_dq", "index_dk")
 TUNED_FOLDER = Path(__file__).with_name("tuned")
@@ -102,7 +108,7 @@ def architecture(device: torch.device) -> int:
 
 
 def default_settings(arch: int) -> dict[str, Settings]:
-    return _WARP_GROUP_SETTINGS if arch // 10 in (9, 10) else _WARP_SETTINGS
+    return {9: _WARP_GROUP_SETTINGS, 10: _TENSOR_MEMORY_SETTINGS}.get(arch // 10, _WARP_SETTINGS)
 
 
 def tuned_file(folder: Path, arch: int) -> Path:
@@ -123,9 +129,8 @@ def tuned_settings(folder: Path, arch: int) -> dict[str, Settings]:
         for name, (rows, columns, warps, stages) in found.items():
             # Other sizes could run and be wrong: unions are padded for steps of up to 128.
             allowed_rows = (defaults[name].rows,) if name in _SHARING_ROWS else (16, 32, 64, 128)
-            allowed = (
-                rows in allowed_rows and columns in (16, 32, 64, 128) and warps in (4, 8) and stages in range(1, 9)
-            )
+            allowed_columns = (16, 32, 64, 128, 256) if name.startswith("int8") else (16, 32, 64, 128)
+            allowed = rows in allowed_rows and columns in allowed_columns and warps in (4, 8) and stages in range(1, 9)
             if name not in defaults or not allowed or any(type(x) is not int for x in found[name]):
                 raise ValueError(f"{name} cannot run as {found[name]}")
     except (ValueError, KeyError, TypeError) as error:
@@ -133,15 +138,20 @@ def tuned_settings(folder: Path, arch: int) -> dict[str, Settings]:
     return found
 
 
+def chosen_settings(name: str, device: torch.device) -> Settings:
+    arch = architecture(device)
+    return _on_trial.get(name) or tuned_settings(TUNED_FOLDER, arch).get(name, default_settings(arch)[name])
+
+
 def settings_for(name: str, *operands: Tensor) -> Settings:
     """Tile sizes depend on the device, dtype and head size alone, never on a length."""
-    arch = architecture(operands[0].device)
+    device = operands[0].device
     row_bytes = max(padded_dim(x.shape[-1]) * x.element_size() for x in operands)
     in_fp32 = any(x.element_size() == 4 for x in operands)  # no tensor cores then
     shrink = max(row_bytes // 256, 1 + in_fp32)
-    rows, columns, warps, _ = default = (_WARP_SETTINGS if in_fp32 else default_settings(arch))[name]
     if shrink == 1:
-        return _on_trial.get(name) or tuned_settings(TUNED_FOLDER, arch).get(name, default)
+        return chosen_settings(name, device)
+    rows, columns, warps, _ = (_WARP_SETTINGS if in_fp32 else default_settings(architecture(device)))[name]
     return Settings(max(16, rows // shrink), max(16, columns // shrink), warps, 2)
 
 

@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from sksa_train.model.cache import Cache
+from sksa_train.model.config import MoeConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.int8 import Int8Parts
 from sksa_train.ops.int8 import quantize_rows
+from sksa_train.ops.launch import recording
 from tests.model.reference import Reference
 from tests.model.test_decoder import CONFIGS, random_model
 from tests.ops.reference import rounded_to_int8
@@ -102,3 +106,23 @@ def test_backward_is_refused():
     logits = int8_model(CONFIGS["experts"])(torch.arange(20)[None]).logits
     with pytest.raises(RuntimeError, match="an int8 model has no gradients"):
         logits.sum().backward()
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+def test_the_kernels_match_their_twins_in_a_whole_model(backend, device):
+    config = replace(CONFIGS["own summary projections"], num_hidden_layers=2, layers=("cksa", "sksa"))
+    config = replace(config, moe=MoeConfig(experts=3, intermediate_size=12, layers=(1, 0)))
+    model, twin = int8_model(config).to(device), int8_model(config)
+    assert_agree_on_some_text(lambda x: model(x.to(device), backend=backend).logits, lambda x: twin(x).logits)
+
+
+def test_on_a_device_each_input_is_rounded_once_and_nothing_waits():
+    """A meta tensor has no value to wait for, so asking for one raises."""
+    with torch.device("meta"):
+        model = CausalLM(replace(CONFIGS["experts"], layers="dense"), Int8Parts(), torch.bfloat16)
+    with recording() as launches, torch.no_grad():
+        model(torch.zeros(1, 64, dtype=torch.long, device="meta"))
+    attention = ["norm_quantize", *["int8_product"] * 3, "query_tile", "quantize", "int8_product", "norm_quantize"]
+    mlp = ["int8_product", "int8_product", "swiglu_quantize", "int8_product"]
+    experts = ["top_experts", "sort_slots", "int8_product", "swiglu_quantize", "int8_product", "weighted_sum"]
+    assert [x.kernel.__name__.removesuffix("_kernel") for x in launches] == (attention + experts) * 2 + attention + mlp

@@ -9,6 +9,11 @@ from triton.runtime.interpreter import InterpreterBuilder
 from sksa_train.ops.launch import recording
 
 
+def _extent(x):
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else -1
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
 @contextmanager
 def addresses_checked(monkeypatch):
     """Every load, store and atomic must stay inside one of its launch's tensors. Yields the launches."""
@@ -17,7 +22,7 @@ def addresses_checked(monkeypatch):
         def call(builder, *args, **kwargs):
             addresses = args[pointers_at].data[args[mask_at].data.astype(bool)]
             if addresses.size:
-                extents = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in launches[-1].args if torch.is_tensor(x)]
+                extents = [_extent(x) for x in launches[-1].args if torch.is_tensor(x)]
                 assert any(lo <= np.min(addresses) and np.max(addresses) < hi for lo, hi in extents), "stray address"
             return method(builder, *args, **kwargs)
 

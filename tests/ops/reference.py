@@ -69,3 +69,20 @@ def rounded_to_int8(x):
     """Each row on its grid of 256 values. Dividing by the peak first leaves the peak's own tie exact."""
     peak = x.double().abs().amax(-1, keepdim=True)
     return (x / peak * 127.5).nan_to_num().round().clamp(-128, 127) * peak / 127.5
+
+
+def int8_product(x, weight, dtype):
+    """Of (values, scales) pairs, as a model in that dtype keeps it."""
+    x, weight = (values.cpu().double() * scales.cpu() for values, scales in (x, weight))
+    return (x @ weight.T).to(dtype).double()
+
+
+def int8_experts(x, experts, weights, gate_up, down, dtype):
+    """One row and one expert at a time."""
+    out = torch.zeros(x[0].shape, dtype=torch.float64)
+    for row, chosen in enumerate(experts.tolist()):
+        for expert, weight in zip(chosen, weights[row].tolist(), strict=True):
+            gate, up = int8_product([y[row] for y in x], [y[expert] for y in gate_up], dtype).chunk(2)
+            hidden = rounded_to_int8(gate * gate.sigmoid() * up), torch.ones(1)
+            out[row] += weight * int8_product(hidden, [y[expert] for y in down], dtype)
+    return out

@@ -26,8 +26,10 @@ def run_compiler(module, *arguments):
 
 
 @cache
-def report(arch, shape, kernels=""):
-    return run_compiler("benchmarks.compile_report", "--arch", str(arch), "--shape", shape, "--kernel", kernels)
+def report(arch, shapes, kernels=""):
+    return run_compiler(
+        "benchmarks.compile_report", "--arch", str(arch), "--shape", *shapes.split(), "--kernel", kernels
+    )
 
 
 def assert_fits(entries, arch):
@@ -39,16 +41,24 @@ def assert_fits(entries, arch):
 @pytest.mark.parametrize("arch", [80, 90, 100])
 def test_every_kernel_compiles_and_fits(arch):
     sources = "".join(path.read_text() for path in Path(sksa_train.ops.__file__).parent.glob("*_kernels.py"))
-    compiled = {entry["kernel"] for entry in report(arch, "published")}
-    assert compiled == set(re.findall(r"def (\w+_kernel)\(", sources))
-    assert_fits(report(arch, "published"), arch)
+    entries = report(arch, "published int8")
+    assert {entry["kernel"] for entry in entries} == set(re.findall(r"def (\w+_kernel)\(", sources))
+    assert_fits(entries, arch)
+    int8 = [entry for entry in entries if entry["shape"] == "int8"]
+    assert [entry for entry in int8 if entry["spilled"]] == []
+    products = [entry for entry in int8 if entry["kernel"] == "int8_product_kernel"]
+    assert len(products) == 7
+    for entry in products:
+        assert entry["int8_mma"] and entry["pipelined"] and not entry["serialised"], entry
+        assert entry["wgmma"] == (arch == 90 and entry["rows"] >= 64), entry
+        assert arch != 80 or entry["shared"] <= SHARED_MEMORY[89], entry
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernels", "n_hot"), [("published", (), 10), ("published_gqa", ("_tile|teacher",), 7)]
+    ("shape", "kernels", "n_hot"), [("published int8", (), 10), ("published_gqa", ("_tile|teacher",), 7)]
 )
 def test_hot_kernels_use_hoppers_tensor_cores_well(shape, kernels, n_hot):
-    entries = report(90, shape, *kernels)
+    entries = [entry for entry in report(90, shape, *kernels) if entry["shape"] != "int8"]
     assert_fits(entries, 90)
     assert [entry for entry in entries if entry["spilled"]] == []
     hot = [entry for entry in entries if re.search(HOT, entry["kernel"])]

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from benchmarks import gpu_check
-from benchmarks.gpu import checks, parts, sweep
+from benchmarks.gpu import checks, int8, parts, sweep
 from benchmarks.gpu.workload import TINY, Workload
-from sksa_train.ops import launch
+from sksa_train.ops import int8_triton, launch
 from sksa_train.ops.launch import Settings, default_settings, settings_for
 
 ROOT = Path(__file__).parents[2]
@@ -24,12 +24,14 @@ def test_the_whole_script_at_tiny_size(tmp_path):
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     found = json.loads((tmp_path / "interpreter.json").read_text())["parts"]
-    sizes = {"tuning": 10, "attention": 4, "indexer": 7, "step": 2, "sparse_flex": 4, "windowed_flex": 4}
-    assert {name: len(part["rows"]) for name, part in found.items()} == {"tests": 1, "compiling": 2} | sizes
+    sizes = {"tuning": 12, "attention": 4, "indexer": 7, "step": 2, "sparse_flex": 4, "windowed_flex": 4}
+    assert {name: len(part["rows"]) for name, part in found.items()} == {"tests": 1, "compiling": 2, "int8": 6} | sizes
     for row in found["attention"]["rows"] + found["sparse_flex"]["rows"]:
         assert row["ratio"] == pytest.approx(row["baseline_ms"] / row["ms"])
         assert row["union_factor"] > 1 and 0 < row["error"] < 3e-3
         assert row["name"] in result.stdout
+    for row in found["int8"]["rows"]:
+        assert row["ratio"] == pytest.approx(row["baseline_ms"] / row["ms"]) and 0 < row["error"] < 3e-3
     best = {row["name"].split()[1]: Settings(*row["best"]) for row in found["tuning"]["rows"]}
     assert launch.tuned_settings(tmp_path / "tuned", 90) == best
     assert best.keys() == default_settings(90).keys()
@@ -63,6 +65,15 @@ def test_wrong_results_are_not_timed():
         checks.check_attention(work, other.attend)
     with pytest.raises(AssertionError, match="wrong routes"):
         checks.check_selection(work, other.select())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the tiny workload is the interpreter's")
+@pytest.mark.parametrize("experts", [False, True])
+def test_wrong_int8_results_are_not_timed(experts, monkeypatch):
+    pair, real = int8.Pair(TINY, experts), int8_triton.launch
+    monkeypatch.setattr(int8_triton, "launch", lambda *x, **y: real(*x, **y | ({"N_IN": 8} if "N_IN" in y else {})))
+    with pytest.raises(AssertionError, match="wrong results"):
+        pair.check(lambda: pair.feed_forward(pair.int8))
 
 
 def write_tuned(folder, monkeypatch, content):

@@ -7,12 +7,16 @@ import torch
 from triton.runtime import interpreter
 
 from sksa_train.ops.attention import attend
+from sksa_train.ops.backend import moved
+from sksa_train.ops.int8 import int8_kernels_for, quantize_rows
+from sksa_train.ops.int8_triton import product
 from sksa_train.ops.kl import indexer_kl
 from sksa_train.ops.select import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 from tests.ops import reference
 from tests.ops.cases import assert_close, assert_same_with_gradients, in_fp64
 from tests.ops.guards import addresses_checked
+from tests.ops.test_int8 import assert_nearest
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16
@@ -109,3 +113,24 @@ def test_the_teacher_reads_far_keys():
     target, scores = attention.view(TAIL, n_blocks, size).amax(2), reference.index_scores(*exact)[:, -n_blocks:]
     expected = reference.row_kl(target, scores, torch.ones(TAIL, n_blocks, dtype=torch.bool)).sum()
     assert_same_with_gradients(loss, indexer, expected, exact, DTYPE)
+
+
+def test_int8_activations():
+    n_rows, width = 2**31 // 4096 + 32, 4096
+    x, weight = ending_in_noise(n_rows, width), torch.ones(width, dtype=DTYPE, device=DEVICE)
+    kernels = int8_kernels_for("triton", x)
+    total, normed, rounded = kernels.norm_and_quantize(x, x, weight, 1e-6)
+    assert torch.equal(total[-1], 2 * x[-1])
+    assert_nearest([y[-1:] for y in rounded], normed[-1:])
+    weight = moved(quantize_rows(torch.randn(width, width) / 64), DEVICE)
+    expected = reference.int8_product([y[-1:] for y in rounded], weight, torch.float64)
+    assert_close(kernels.product(rounded, weight, None, DTYPE)[-1:, -32:], expected[:, -32:], DTYPE)
+
+
+def test_int8_experts():
+    count, width = 2**31 // 2**19 + 1, 2**19 // 32
+    values, scales = torch.empty(count, 32, width, dtype=torch.int8), torch.empty(count, 32, 1)
+    values[-1], scales[-1] = last = quantize_rows(torch.randn(32, width))
+    x, ends = quantize_rows(torch.randn(1, width)), (torch.arange(count) == count - 1).int()
+    out = product(*moved((x, (values, scales), None, torch.float32, (torch.zeros(1).int(), ends)), DEVICE))
+    assert_close(out, reference.int8_product(x, last, torch.float64))
