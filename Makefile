@@ -1,9 +1,10 @@
 PYTHON ?= python3
+VERSIONS ?= tested-versions.txt
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEV_INSTALLED := $(VENV)/.installed-dev
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint tested-versions.txt --editable
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint $(VERSIONS) --editable
 # Two context-parallel ranks, unless the machine has exactly one GPU.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 
@@ -11,7 +12,7 @@ RANKS ?= $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_co
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml tested-versions.txt
+$(INSTALLED): pyproject.toml $(VERSIONS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) .
 	touch $@
