@@ -129,8 +129,7 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
             cache = SksaCache() if use_cache else None
 
         keep = logits_to_keep if isinstance(logits_to_keep, int) else 0
-        with torch.autocast(input_ids.device.type, enabled=False):  # the model computes in its own dtype
-            hidden, routes = self.model.read(input_ids, attention_mask, cache, keep, return_routes, backend=backend)
+        hidden, routes = self.model.read(input_ids, attention_mask, cache, keep, return_routes, backend=backend)
         if isinstance(logits_to_keep, Tensor):
             hidden = hidden[:, logits_to_keep]
         vocab_size = self.config.vocab_size

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 from sksa_train.model.patterns import MAX_LAYERS, Pattern, expand
 
 LayerKind = Literal["dense", "full", "ksa", "cksa", "sksa", "dsa"]
-MAX_EXPERTS = 4096
+MAX_EXPERTS = 1000  # on a GPU, a grouped product takes fewer than 1,024 groups
 MAX_HEAD_DIM = 256
 MAX_POSITIONS = 2**24  # fp32 holds every position up to here
 

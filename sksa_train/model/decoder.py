@@ -74,6 +74,8 @@ class Decoder(nn.Module):
             losses.append(result[1])
         return self.norm(hidden[: len(tokens)]), losses
 
+    @torch.autocast("cpu", enabled=False)  # the model computes in its own dtype, and routes in fp32
+    @torch.autocast("cuda", enabled=False)
     def read(
         self,
         input_ids: Tensor,

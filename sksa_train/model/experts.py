@@ -29,7 +29,7 @@ class Experts(nn.Module):
         return self.mix(x, weights, notes.dispatch)
 
     def mix(self, x: Tensor, weights: Tensor, dispatch: Dispatch) -> Tensor:
-        gate_and_up = grouped_linear(dispatch.expand(x), self.gate_up_proj.flatten(1, 2), dispatch.ends)
+        gate_and_up = grouped_linear(dispatch.expand(x), self.gate_up_proj, dispatch.ends)
         # Weighing before the last product leaves backward no use for its result, so that is not kept.
         hidden = _weighted_swiglu(gate_and_up, weights.flatten().index_select(0, dispatch.slots)[:, None])
         return dispatch.add_up(grouped_linear(hidden, self.down_proj, dispatch.ends))

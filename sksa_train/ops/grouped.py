@@ -1,6 +1,6 @@
 """Rows sorted into groups, and a matrix product with one weight per group.
 
-Nothing here waits for the device, and every sum has a fixed order.
+Every sum has a fixed order. Nothing waits for the device, except `grouped_mm` where PyTorch has no kernel for it.
 """
 
 from itertools import pairwise, starmap
@@ -58,26 +58,30 @@ class LinearMap(torch.autograd.Function):
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """Rows `ends[g - 1]` to `ends[g]` of x [slots, in] times `weight[g]` [out, in] -> [slots, out]."""
-    _, n_out, n_in = weight.shape
+    """Rows `ends[g - 1]` to `ends[g]` of x [slots, in] times `weight[g]` [out..., in] -> [slots, out].
+
+    Hand it the parameter itself: a view, saved for backward, would keep alive what ZeRO-3 releases.
+    """
+    _, n_out, n_in = weight.flatten(1, -2).shape
     extra_out, extra_in = (-n % (_STRIDE_BYTES // x.element_size()) for n in (n_out, n_in))
     if not (extra_out or extra_in):
         return _GroupedLinear.apply(x.contiguous(), weight, ends)
-    return _GroupedLinear.apply(F.pad(x, (0, extra_in)), F.pad(weight, (0, extra_in, 0, extra_out)), ends)[:, :n_out]
+    padded = F.pad(weight.flatten(1, -2), (0, extra_in, 0, extra_out))
+    return _GroupedLinear.apply(F.pad(x, (0, extra_in)), padded, ends)[:, :n_out]
 
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, ends)
-        return _products(x, weight.mT, ends)
+        return _products(x, weight.flatten(1, -2).mT, ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (x, weight, ends), grad = ctx.saved_tensors, grad.contiguous()
         return (
-            _products(grad, weight, ends) if ctx.needs_input_grad[0] else None,
-            _products(grad.mT, x, ends) if ctx.needs_input_grad[1] else None,
+            _products(grad, weight.flatten(1, -2), ends) if ctx.needs_input_grad[0] else None,
+            _products(grad.mT, x, ends).view_as(weight) if ctx.needs_input_grad[1] else None,
             None,
         )
 
@@ -88,9 +92,8 @@ def _products(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     shape = (len(a), b.shape[-1]) if by_rows else (len(ends), len(a), b.shape[-1])
     if a.is_meta or not a.numel():  # `grouped_mm` takes the one only in bf16
         return a.new_zeros(shape)
-    if not (
-        prefers_onednn(a[: len(a) // len(ends)], b[0]) if by_rows else prefers_onednn(a, b[: len(b) // len(ends)].mT)
-    ):
+    mean_group = (a[: len(a) // len(ends)], b[0]) if by_rows else (a, b[: len(b) // len(ends)].mT)
+    if a.dtype != torch.float64 and not prefers_onednn(*mean_group):
         return F.grouped_mm(a, b, offs=ends)
     # On a CPU `grouped_mm` is one MKL call per group. For large groups, one oneDNN call each is twice as fast.
     out = a.new_empty(shape)

@@ -23,7 +23,7 @@ def head_scores(query: Tensor, key: Tensor) -> Tensor:
 
 def merge_heads(scores: Tensor, weight: Tensor) -> Tensor:
     """[tiles, tile, J, U] and [tiles, tile, J] -> [tiles, tile, U]."""
-    return (weight[..., None, :] @ scores)[..., 0, :]
+    return (weight[..., None, :].to(scores.dtype) @ scores)[..., 0, :]
 
 
 def _batches(candidates: Candidates, top_k: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

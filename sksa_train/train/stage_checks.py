@@ -105,4 +105,10 @@ def trained_groups(spec: Stage, config: ModelConfig, key: str) -> frozenset[str]
         raise UserError(f"{key}.losses.kl trains only the indexer; add that to `train`, or remove the loss")
     if reaches_backbone and not trained - {"indexer"}:
         raise UserError(f"{key}.losses: only `kl` reaches the indexer; remove the others, or add to `train`")
+    moe = config.moe
+    if "backbone" in trained and config.expert_layers and moe.renormalize and moe.top_k == 1 < moe.experts:
+        raise UserError(
+            f"{key}: with model.moe.top_k 1 a renormalised weight is always 1, so the routers would get no gradient; "
+            "set model.moe.renormalize=false"
+        )
     return frozenset(trained)

@@ -74,3 +74,20 @@ def test_an_expert_without_rows_gets_a_gradient_of_zero(dtype):
     run_pack(model, random_tokens())[0].weighted.backward()
     for parameter in block.experts.parameters():
         assert parameter.grad.flatten(1).any(1).tolist() == [True, True, False, False, False, False]
+
+
+def test_backward_keeps_the_experts_themselves_and_no_view_that_zero_3_could_not_release():
+    model, saved = random_model(CONFIG), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        run_pack(model, random_tokens())
+    for parameter in model.model.layers[0].mlp.experts.parameters():
+        assert [x is parameter for x in saved if x.data_ptr() == parameter.data_ptr()] == [True]
+
+
+@torch.no_grad()
+def test_autocast_and_fp64_change_no_route():
+    model, ids = random_model(CONFIG), torch.from_numpy(random_tokens())[None]
+    expected = model.model.read(ids)[0]
+    with torch.autocast("cpu"):
+        assert model.model.read(ids)[0].equal(expected)
+    assert_close(expected, model.double().model.read(ids)[0])

@@ -15,9 +15,10 @@ from tests.hf.models import random_ids, random_model
 join_job()
 torch.set_grad_enabled(False)
 group, steps = dist.group.WORLD, 26
-only_dsa = {"layers": "dsa", "num_hidden_layers": 2, "dsa": {"budget": 3}}
+dsa_with_experts = {"layers": "dsa", "num_hidden_layers": 2, "dsa": {"budget": 3}}
+dsa_with_experts["moe"] = {"experts": 4, "intermediate_size": 8, "layers": [1, 0]}
 # The short prompts leave ranks without a row, and then without a key.
-for changes, lengths in [({}, (1, 12, 96, 203)), (only_dsa, (2, 51))]:
+for changes, lengths in [({}, (1, 12, 96, 203)), (dsa_with_experts, (2, 51))]:
     model = random_model(**changes)
     for length in lengths:
         ids, cache = random_ids(1, length + steps), ShardedCache(length + steps, group)

@@ -59,6 +59,7 @@ def test_bf16_takes_the_norm_of_all_experts_and_skips_a_bad_update_everywhere(na
         ([*SMALL_MOE, "parallel.ep=3", "parallel.cp=3"], 3, r"does not divide model.moe.experts \(4\)"),
         ([*SMALL_MOE, "parallel.tp=2", "model.moe.intermediate_size=7"], 2, r"model.moe.intermediate_size \(7\)"),
         ([*SMALL_MOE, "model.moe.top_k=5"], 1, "model.moe.top_k is 5"),
+        ([*SMALL_MOE, "model.moe.top_k=1"], 1, "routers would get no gradient; set model.moe.renormalize=false"),
         ([*SMALL_MOE, "model.moe.layers=[2]"], 1, "model.moe.layers is 2 in layer 0"),
         ([SMALL, "model.moe.intermediate_size=8"], 1, "set `experts` too"),
         ([SMALL, "parallel.ep=2"], 2, "the model has no experts"),

@@ -10,7 +10,7 @@ from sksa_train.train.job import plan_job
 from sksa_train.train.recipe_file import load_recipe
 from sksa_train.train.sizing.allocations import Allocations
 from sksa_train.train.sizing.dry_run import MicroBatch, count_weights, dry_run
-from sksa_train.train.sizing.layouts import recipe_layout
+from sksa_train.train.sizing.layouts import best_layouts, recipe_layout
 from sksa_train.train.sizing.needs import Needs
 from sksa_train.train.sizing.silent_mesh import silent_mesh
 from tests.parallel.published import published_job
@@ -94,3 +94,11 @@ def test_one_layer_of_each_kind_stands_for_a_deep_model(recompute, ep):
     }
     shared, sharded = count_weights(job.stages[0], 2)
     assert shared.parameters + sharded.trained // ep == sum(parameter.numel() for parameter in batch.lm.parameters())
+
+
+def test_experts_stay_within_a_node_while_such_layouts_fit():
+    model = {"num_key_value_heads": 1, "moe": {"experts": 16, "intermediate_size": 8192}}  # one head rules out tp
+    job = published_job(["dense"], 1024, model=model, batch_size=8)
+    needs = Needs(job, torch.device("cuda"))
+    assert best_layouts(needs, 8, 8, 2**40, 1)[0].ep == 8
+    assert best_layouts(needs, 8, 2, 2**40, 1)[0].ep == 2

@@ -36,6 +36,7 @@ def _split(layout: Layout) -> tuple[int, int, int]:
 
 def best_layouts(needs: Needs, world_size: int, ranks_per_node: int, card_bytes: float, count: int) -> list[Layout]:
     """Least traffic first: all do the same arithmetic. Each split comes with its best ZeRO stage that fits.
+    Those that send rows to experts on other nodes come last.
 
     Dry runs are slow, so the layout with the lowest bound on its traffic is always tried next.
     """
@@ -47,7 +48,7 @@ def best_layouts(needs: Needs, world_size: int, ranks_per_node: int, card_bytes:
     }
     bounds, exact, best = dict(for_zero), set(), dict[tuple[int, int, int], Layout]()
     while bounds and len(best) < count:
-        layout = min(bounds, key=bounds.__getitem__)
+        layout = min(bounds, key=lambda x: (x.tp * x.ep > ranks_per_node, bounds[x]))
         if _split(layout) in best:
             del bounds[layout]
         elif layout in exact:

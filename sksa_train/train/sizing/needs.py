@@ -78,13 +78,16 @@ class Needs:
         """All but the activations, which needs no dry run."""
         (parameters, trained, own_parameters, own_trained), width = self._held(stage, layout), self.dtype.itemsize
         bucket = min(BUCKET_ELEMENTS, trained)
-        # Gradients wait in a bucket, two on a GPU, and are reduced in an fp32 copy of it.
-        reducing = bucket * (width * (1 + self.on_gpu) + 4)
+        moe, splits = stage.config.moe, layout.tp * layout.ep
+        projection = moe.experts * moe.intermediate_size * stage.config.hidden_size / splits  # of all a layer's experts
+        # Gradients wait in a bucket, two on a GPU, and are reduced in an fp32 copy of it, or of a larger tensor.
+        reducing = bucket * width * (1 + self.on_gpu) + 4 * max(bucket, min(2 * projection, trained))
         if layout.zero == 1:  # whole sums, with bf16 gradients beside them; what is in the bucket has left those
             gradients = trained * (4 + width * (width < 4)) + reducing - bucket * width
         else:
             gradients = 4 * own_trained + reducing
-        whole = own_parameters + min(parameters, _GATHERED_ELEMENTS) if layout.zero == 3 else parameters
+        gathered = min(parameters, max(_GATHERED_ELEMENTS, 3 * projection))
+        whole = own_parameters + gathered if layout.zero == 3 else parameters
         # An fp32 master and two moments. A frozen weight's master stays on the host.
         optimizer = 12 * own_trained + 4 * (own_parameters - own_trained) * (not self.on_gpu)
         return width * whole, gradients, optimizer
