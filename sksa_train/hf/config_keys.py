@@ -4,7 +4,7 @@ MODEL_TYPE = "sksa"
 VERSION_KEY = "sksa_format_version"
 # An export states the lowest version that can hold it, so older releases read all that they can compute.
 FORMAT_VERSION = 2
-VERSION_WITHOUT_EXPERTS = 1
+PLAIN_VERSION = 1  # no experts, and no int8
 # KSA tells a Full layer by a window that spans the length, so raising the length would change its kind.
 WINDOWED_KEY = "summary_windowed_layers"
 
@@ -30,6 +30,11 @@ MOE_KEYS = {
     "top_k": "num_experts_per_tok",
     "intermediate_size": "moe_intermediate_size",
     "renormalize": "norm_topk_prob",
+}
+# As each family's files name the MoE block, and an expert's gate, up and down projections.
+PUBLISHED_EXPERTS = {
+    "qwen3_moe": ("mlp", ("gate_proj", "up_proj", "down_proj")),
+    "mixtral": ("block_sparse_moe", ("w1", "w3", "w2")),
 }
 # KSA's format has these options; the model has one value of each.
 FIXED_SUMMARY_KEYS = {

@@ -5,6 +5,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from sksa_train.hf.config_keys import MODEL_TYPE
+from sksa_train.hf.int8_config import QUANTIZATION_KEY, is_int8
 from sksa_train.hf.read_config import read_config
 from sksa_train.model.config import ModelConfig
 
@@ -21,7 +22,11 @@ class SksaConfig(PreTrainedConfig):
         stated = keys.pop("rope_parameters", None) or {"rope_type": "default"}
         if "rope_theta" in keys:
             stated = stated | {"rope_theta": keys.pop("rope_theta")}
+        quantization = keys.pop(QUANTIZATION_KEY, None)
+        stored_type = keys.pop("model_type", MODEL_TYPE)
         super().__init__(**keys)
+        self._stored_type = stored_type  # a stock one implies values for the keys that its file leaves out
+        self._quantization = quantization  # under its own name, transformers would swap the model's int8 layers out
         self.use_cache = keys.get("use_cache", True)
         scaling = {"rope_type" if key == "type" else key: value for key, value in (scaling or {}).items()}
         self.rope_parameters = stated | scaling
@@ -31,6 +36,9 @@ class SksaConfig(PreTrainedConfig):
     def to_dict(self) -> dict[str, Any]:
         keys = super().to_dict()
         rope = dict(keys.pop("rope_parameters"))
+        keys["model_type"] = keys.pop("_stored_type")
+        if (quantization := keys.pop("_quantization")) is not None:
+            keys[QUANTIZATION_KEY] = quantization
         trained_theta = keys.pop("_trained_theta")
         keys.setdefault("rope_theta", rope.pop("rope_theta", None) or trained_theta)
         if rope != {"rope_type": "default"}:
@@ -38,6 +46,9 @@ class SksaConfig(PreTrainedConfig):
         if keys.get("use_summary_attention"):
             keys["vocab_size"] += 1
         return keys
+
+    def has_int8_weights(self) -> bool:
+        return is_int8(self.to_dict())
 
     def model_config(self) -> ModelConfig:
         return read_config(self.to_dict())

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
 
 from sksa_train.errors import UserError
@@ -27,6 +28,8 @@ def fetch(name: str, pattern: str) -> Path:
     """The folder in the cache that holds the files which match."""
     try:
         return Path(snapshot_download(name, allow_patterns=pattern, tqdm_class=_LateBar))
+    except HFValidationError:
+        raise UserError(f"{name!r} is neither a folder nor the name of a hub model") from None
     except (OSError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise UserError(f"{name!r} is neither a folder nor a hub model within reach ({reason})") from None

@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 
 from sksa_train.checkpoint.pieces import Piece
-from sksa_train.hf.sources import Source, open_source
+from sksa_train.hf.sources import Source, empty_model, open_source
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
 
 
 def load_model(source: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> CausalLM:
-    """An export, a run, a checkpoint, a KSA-format folder or a hub name, in eval mode."""
+    """An export, a run, a checkpoint, a KSA-format folder or a hub name, in eval mode. int8 weights stay int8."""
     return build_model(open_source(source), dtype, device)
 
 
@@ -19,7 +19,6 @@ def build_model(
     source: Source, dtype: torch.dtype, device: torch.device | str = "cpu", config: ModelConfig | None = None
 ) -> CausalLM:
     """`config` may change what needs no other weights, such as a budget."""
-    with torch.device(device):
-        model = CausalLM(config or source.config, dtype=dtype)
+    model = empty_model(config or source.config, source.int8, dtype, device)
     source.fill(Piece.whole(name, parameter) for name, parameter in model.named_parameters())
     return model.eval()

@@ -12,6 +12,7 @@ from sksa_train.hf.configuration_sksa import SksaConfig
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import Decoder
+from sksa_train.model.int8 import Int8Parts
 from sksa_train.model.parts import Embedding, Linear, Parts
 
 # transformers renamed it within version 5.
@@ -44,8 +45,8 @@ class SksaCache(Cache):
 class _StoredDecoder(Decoder):
     """In the files, the summary embedding is the table's last row."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config, Parts())
+    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+        super().__init__(config, parts)
         if config.has_summaries:
             del self.summary_embedding
             self.embed_tokens = Embedding(config.vocab_size + 1, config.hidden_size)
@@ -79,7 +80,7 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: SksaConfig) -> None:
         super().__init__(config)
         shape = config.model_config()
-        self.model = _StoredDecoder(shape)
+        self.model = _StoredDecoder(shape, Int8Parts() if config.has_int8_weights() else Parts())
         self.lm_head = Linear(shape.hidden_size, shape.vocab_size + shape.has_summaries, bias=False)
         self.post_init()
 

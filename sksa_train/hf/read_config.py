@@ -19,6 +19,7 @@ from sksa_train.hf.config_keys import (
     VERSION_KEY,
     WINDOWED_KEY,
 )
+from sksa_train.hf.int8_config import is_int8
 from sksa_train.model.config import MAX_EXPERTS, ConfigError, ModelConfig, RopeConfig
 from sksa_train.model.patterns import MAX_LAYERS, expand
 
@@ -52,7 +53,6 @@ _ONLY_VALUE = {
     "is_causal": True,
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
-    "quantization_config": None,
     "summary_independent_qk_norm": False,
     "summary_independent_attention_layernorm": False,
 }
@@ -74,6 +74,7 @@ def read_config(file: Mapping[str, Any]) -> ModelConfig:
         raise UserError(f"model_type {model_type!r} is not supported; use one of {', '.join(_STOCK_DEFAULTS)}")
     if file.get(VERSION_KEY, 0) > FORMAT_VERSION:
         raise UserError(f"{VERSION_KEY} is {file[VERSION_KEY]}; upgrade sksa-train to read this export")
+    is_int8(file)
     if file.get("auto_map") and model_type != MODEL_TYPE and not {"use_summary_attention", VERSION_KEY} & set(file):
         raise UserError(f"auto_map names code of the model's own; remove it if that computes a stock {model_type}")
     given = {key: value for key, value in {**_STOCK_DEFAULTS[model_type], **file}.items() if value is not None}

@@ -8,18 +8,18 @@ from sksa_train.model.config import ModelConfig
 TRANSFORMERS, KSA, STOCK = "transformers", "KSA's runtime (export --target ksa)", "stock engines"
 
 
-def loadable_by(config: ModelConfig) -> dict[str, str | None]:
+def loadable_by(config: ModelConfig, int8: bool = False) -> dict[str, str | None]:
     """Per runtime, None or the reason that it cannot."""
     obstacle = export_obstacle(config)
     return {
         TRANSFORMERS: obstacle,
-        KSA: obstacle or "; ".join(_ksa_obstacles(config)) or None,
+        KSA: obstacle or "it has no int8" * int8 or "; ".join(_ksa_obstacles(config)) or None,
         STOCK: obstacle or (None if is_stock(config) else "the model is not plain Qwen3, Llama, Qwen3-MoE or Mixtral"),
     }
 
 
-def describe_runtimes(config: ModelConfig, for_ksa: bool = False) -> list[str]:
-    reasons = loadable_by(config)
+def describe_runtimes(config: ModelConfig, for_ksa: bool = False, int8: bool = False) -> list[str]:
+    reasons = loadable_by(config, int8)
     if for_ksa:
         reasons[TRANSFORMERS] = (
             "not until KSA's Python files are copied in; without `trust_remote_code` it then still runs stock Qwen3, "

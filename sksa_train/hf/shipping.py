@@ -1,6 +1,7 @@
 """Copying the model's own source files into an export, flattened as `trust_remote_code` needs them."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 AUTO_MAP = {"AutoConfig": "configuration_sksa.SksaConfig", "AutoModelForCausalLM": "modeling_sksa.SksaForCausalLM"}
@@ -18,9 +19,9 @@ def _hidden_from_transformers(imports: re.Match[str]) -> str:
     return f"try:  # outside a try, transformers would demand it on a CPU too\n{lines}except ImportError:\n    raise\n"
 
 
-def ship_code(folder: Path) -> None:
-    """The wrapper and all that it imports. Nothing but import statements changes."""
-    waiting, shipped = {"hf.modeling_sksa"}, set()
+def ship_code(folder: Path, auto_map: Mapping[str, str]) -> None:
+    """The wrapper that `auto_map` names, and all that it imports. Nothing but import statements changes."""
+    waiting, shipped = {f"hf.{name.partition('.')[0]}" for name in auto_map.values()}, set()
     while waiting:
         module = waiting.pop()
         shipped.add(module)

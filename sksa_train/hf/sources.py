@@ -10,14 +10,18 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, list_checkpoints, newest_intact
 from sksa_train.errors import UserError
+from sksa_train.hf.int8_config import is_int8
 from sksa_train.hf.read_config import read_config
 from sksa_train.hf.tensor_names import Naming, named_shapes, namings, stored_pieces
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.parameters import parameter_shapes
+from sksa_train.model.decoder import CausalLM
+from sksa_train.model.int8 import Int8Parts
+from sksa_train.model.parts import Parts
 
 EMBEDDING, HEAD, SUMMARY_EMBEDDING = "model.embed_tokens.weight", "lm_head.weight", "model.summary_embedding"
 
@@ -26,6 +30,7 @@ class Source(Protocol):
     config: ModelConfig
     dtype: torch.dtype  # that it computes in
     tokenizer: str | None  # a name for `load_tokenizer`
+    int8: bool  # whether its parameters are those of `Int8Parts`
 
     def fill(self, pieces: Iterable[Piece]) -> None:
         """Copy the stored values into boxes of the parameters that `config` has."""
@@ -49,11 +54,14 @@ def open_source(source: str | Path, verify: bool = True) -> Source:
             raise UserError(f"the run in {path} has no checkpoint yet")
         return CheckpointSource(newest)
     if path.exists():
-        raise UserError(f"{path} is not a run, a checkpoint or a folder with a config.json")
+        fix = f"; name the run, {path.parent}, or one checkpoint" if path.name == CHECKPOINTS else ""
+        raise UserError(f"{path} is not a run, a checkpoint or a folder with a config.json{fix}")
     return HuggingFaceSource(str(source))
 
 
 class CheckpointSource:
+    int8 = False
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.config = ModelConfig.from_dict(checkpoint.state["model"])
@@ -82,6 +90,7 @@ class HuggingFaceSource:
             self.config = read_config(self.file)
         except (OSError, ValueError) as error:
             raise UserError(f"{name}/config.json: {error}") from None
+        self.int8 = is_int8(self.file)
         stated = self.file.get("dtype") or self.file.get("torch_dtype")
         self.dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(stated), torch.float32)
         self.tokenizer = name if any(folder.glob("tokenizer*.json")) else None
@@ -97,15 +106,17 @@ class HuggingFaceSource:
     def stored(self) -> Stored:
         """Where the tensors are, once all are known to be what the config describes."""
         folder = self._fetch("model*.safetensors")
-        files, shapes = {}, {}
+        files, shapes, integers = {}, {}, set()
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as tensors:
                     for name in tensors.keys():  # noqa: SIM118
-                        files[name], shapes[name] = path, tuple(tensors.get_slice(name).get_shape())
+                        header = tensors.get_slice(name)
+                        files[name], shapes[name] = path, tuple(header.get_shape())
+                        integers |= {name} if header.get_dtype() == "I8" else set()
             except (OSError, SafetensorError) as error:
                 raise UserError(f"cannot read {path} ({error}); weights must be whole safetensors files") from None
-        own = stored_shapes(self.config)
+        own = stored_shapes(self.config, self.int8)
         for naming in namings(self.file["model_type"])[::-1]:  # if none fits, the published one names the fault
             expected = named_shapes(own, naming)
             if any(name in shapes for name in expected if ".experts." in name):
@@ -116,6 +127,9 @@ class HuggingFaceSource:
             if shapes.get(name) != expected.get(name) and not (redundant or unused):
                 found, wanted = (list(x[name]) if name in x else "absent" for x in (shapes, expected))
                 raise UserError(f"{self.name}: {name} is {found} in the weights, but {wanted} by config.json")
+            if (name in integers) != (f"{name}_scale" in expected):
+                found = "int8, and has no scale" if name in integers else "not int8, though it has a scale"
+                raise UserError(f"{self.name}: {name} is {found}")
         if HEAD in files and self.config.tie_word_embeddings:
             with safe_open(files[HEAD], "pt") as head, safe_open(files[EMBEDDING], "pt") as table:
                 if not head.get_tensor(HEAD).equal(table.get_tensor(EMBEDDING)):
@@ -146,9 +160,23 @@ def _weight_files(folder: Path) -> list[Path]:
         raise UserError(f"{index} does not map tensors to files ({error}); copy it again") from None
 
 
-def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """An export's tensors, with experts stacked. The summary embedding is one more row of the table and the head."""
-    shapes = {name: tuple(shape) for name, shape in parameter_shapes(config).items()}
-    if shapes.pop(SUMMARY_EMBEDDING, None):
-        shapes |= dict.fromkeys(shapes.keys() & {EMBEDDING, HEAD}, (config.vocab_size + 1, config.hidden_size))
-    return shapes
+def empty_model(config: ModelConfig, int8: bool, dtype: torch.dtype, device: torch.device | str = "meta") -> CausalLM:
+    with torch.device(device):
+        return CausalLM(config, Int8Parts() if int8 else Parts(), dtype)
+
+
+def stored_tensors(config: ModelConfig, int8: bool, dtype: torch.dtype) -> dict[str, Tensor]:
+    """An export's, without data, and with experts stacked. The summary embedding is a row of the table and the head."""
+    tensors: dict[str, Tensor] = dict(empty_model(config, int8, dtype).named_parameters())
+    if (row := tensors.pop(SUMMARY_EMBEDDING, None)) is not None:
+        tensors |= dict.fromkeys(tensors.keys() & {EMBEDDING, HEAD}, row.new_empty(config.vocab_size + 1, len(row)))
+    return tensors
+
+
+def stored_shapes(config: ModelConfig, int8: bool = False) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(x.shape) for name, x in stored_tensors(config, int8, torch.float32).items()}
+
+
+def require_float(source: Source, name: str, purpose: str) -> None:
+    if source.int8:
+        raise UserError(f"{name} is an int8 export, which cannot be {purpose}; name the model that it was made from")

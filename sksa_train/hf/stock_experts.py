@@ -17,8 +17,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from sksa_train.errors import UserError
+from sksa_train.hf.layerwise import Weights
 
-Weights = dict[str, Tensor]
 _TIE = 1e-4  # of the largest router logit
 
 

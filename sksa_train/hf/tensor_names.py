@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sksa_train.checkpoint.pieces import Piece
+from sksa_train.hf.config_keys import PUBLISHED_EXPERTS
 
 Shapes = dict[str, tuple[int, ...]]
 _IN_MOE_BLOCK = re.compile(r"(.*)\.mlp\.(?:gate\.weight|experts\.(gate_up_proj|down_proj)(_scale)?)")
@@ -19,10 +20,7 @@ class Naming(NamedTuple):
 
 
 # As published, then as transformers 5 can save them.
-_NAMINGS = {
-    "qwen3_moe": (Naming(per_expert=("gate_proj", "up_proj", "down_proj")), Naming(joined=True)),
-    "mixtral": (Naming("block_sparse_moe", ("w1", "w3", "w2")), Naming(joined=True)),
-}
+_NAMINGS = {family: (Naming(*names), Naming(joined=True)) for family, names in PUBLISHED_EXPERTS.items()}
 
 
 def namings(model_type: str) -> tuple[Naming, ...]:

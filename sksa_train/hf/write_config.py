@@ -9,12 +9,15 @@ from sksa_train.hf.config_keys import (
     FORMAT_VERSION,
     MODEL_TYPE,
     MOE_KEYS,
+    PLAIN_VERSION,
     SKSA_KEYS,
     VERSION_KEY,
-    VERSION_WITHOUT_EXPERTS,
     WINDOWED_KEY,
 )
+from sksa_train.hf.int8_config import QUANTIZATION_KEY, write_quantization
 from sksa_train.hf.shipping import AUTO_MAP
+from sksa_train.hf.sources import EMBEDDING, HEAD, stored_shapes
+from sksa_train.hf.tensor_names import named_shapes, namings
 from sksa_train.model.config import ModelConfig, RopeConfig
 
 _STOCK_CLASSES = {"qwen3": "Qwen3", "llama": "Llama", "qwen3_moe": "Qwen3Moe", "mixtral": "Mixtral"}
@@ -57,7 +60,7 @@ def is_stock(config: ModelConfig) -> bool:
 
 def write_config(config: ModelConfig) -> dict[str, Any]:
     file = {key: getattr(config, key) for key in BACKBONE_KEYS} | _rope_keys(config.rope)
-    file |= {"hidden_act": "silu", "attention_dropout": 0.0, "use_cache": True, VERSION_KEY: VERSION_WITHOUT_EXPERTS}
+    file |= {"hidden_act": "silu", "attention_dropout": 0.0, "use_cache": True, VERSION_KEY: PLAIN_VERSION}
     if config.expert_layers:
         file |= _expert_keys(config) | {VERSION_KEY: FORMAT_VERSION}
     if (stock := model_type(config)) != MODEL_TYPE:
@@ -81,6 +84,20 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
     if "dsa" in config.kinds:
         file |= {key: getattr(config.dsa, field) for field, key in DSA_KEYS.items()}
         file["dsa_layers"] = _layers_of(config, "dsa")
+    return file
+
+
+def write_int8_config(config: ModelConfig) -> dict[str, Any]:
+    """`ignore` names each projection that has no scale, as the files do. A tied head is one, though not stored."""
+    shapes = named_shapes(stored_shapes(config, int8=True), namings(model_type(config))[0])
+    matrices = {name for name, shape in shapes.items() if name.endswith(".weight") and len(shape) == 2}
+    kept = {name for name in matrices - {EMBEDDING} | {HEAD} if f"{name}_scale" not in shapes}
+    quantization = write_quantization(name.removesuffix(".weight") for name in kept)
+    file = write_config(config) | {VERSION_KEY: FORMAT_VERSION, QUANTIZATION_KEY: quantization}
+    if config.expert_layers and is_stock(config):
+        file["auto_map"] = {
+            "AutoModelForCausalLM": f"stock_int8_sksa.Int8{_STOCK_CLASSES[model_type(config)]}ForCausalLM"
+        }
     return file
 
 

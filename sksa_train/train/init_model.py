@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sksa_train.checkpoint.store import CHECKPOINTS, DamagedCheckpoint, list_checkpoints
 from sksa_train.errors import UserError
-from sksa_train.hf.sources import CheckpointSource, Source, open_source
+from sksa_train.hf.sources import CheckpointSource, Source, open_source, require_float
 from sksa_train.model.config import ModelConfig
 from sksa_train.train.recipe import Recipe
 
@@ -15,6 +15,7 @@ def open_init(recipe: Recipe) -> Source | None:
         return None
     try:
         source = open_source(recipe.init, verify=False)
+        require_float(source, recipe.init, "trained")
         names_a_run = (Path(recipe.init).expanduser() / CHECKPOINTS).is_dir()
         if names_a_run and isinstance(source, CheckpointSource) and not source.checkpoint.state.get("finished", True):
             raise UserError(f"that run has not finished; to start from where it is, name {source.checkpoint.folder}")

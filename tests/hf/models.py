@@ -48,6 +48,7 @@ class ModelSource:
     model: CausalLM
     dtype: torch.dtype = torch.float32
     tokenizer: str | None = None
+    int8: bool = False
 
     @property
     def config(self):

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from sksa_train.cli.arguments import SourceName
+from sksa_train.errors import UserError
 
 
 class Target(StrEnum):
@@ -20,6 +21,10 @@ class Dtype(StrEnum):
     float16 = "float16"
 
 
+class Scheme(StrEnum):
+    w8a8 = "w8a8"
+
+
 def export(
     source: SourceName,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A folder that does not exist yet, or is empty.")],
@@ -27,20 +32,48 @@ def export(
     target: Annotated[Target, typer.Option(help="The runtime whose config is written.")] = Target.transformers,
     tokenizer: Annotated[str | None, typer.Option(help="A hub name or folder, in place of the source's.")] = None,
     verify: Annotated[bool, typer.Option(help="Reload the result and compare it with the source.")] = True,
+    quantize: Annotated[Scheme | None, typer.Option(help="int8 weights, and int8 activations at run time.")] = None,
+    calibration: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH",
+            help="Text to calibrate and measure --quantize on: what `prepare` reads or writes; repeat for more. "
+            "By default a run's own data, or else built-in code.",
+        ),
+    ] = None,
+    text_key: Annotated[str, typer.Option(help="The field that holds the text in --calibration's records.")] = "text",
+    smooth: Annotated[bool, typer.Option(help="Before --quantize, move activations' outliers into weights.")] = True,
 ) -> None:
     """Write a model as a self-contained Hugging Face folder."""
+    if not quantize and (calibration or not smooth or text_key != "text"):
+        raise UserError("--calibration, --text-key and --no-smooth need --quantize w8a8")
+
     import torch
 
     from sksa_train.data.tokenizer import load_tokenizer
-    from sksa_train.hf.export import export_model
+    from sksa_train.hf.export import check_export, export_model
     from sksa_train.hf.runtimes import describe_runtimes
     from sksa_train.hf.sources import open_source
 
     opened = open_source(source)
-    name, out = tokenizer or opened.tokenizer, out.expanduser()
-    chosen = getattr(torch, dtype) if dtype else None
-    export_model(opened, out, chosen, load_tokenizer(name) if name else None, target == Target.ksa, verify)
-    print(f"export: {out}" + (", with the source's logits and routes" if verify else ", not verified"))
+    name, out, for_ksa = tokenizer or opened.tokenizer, out.expanduser(), target == Target.ksa
+    codec, samples = load_tokenizer(name) if name else None, None
+    if quantize:
+        from sksa_train.evaluate.calibration_text import choose_samples
+
+        check_export(opened, out, codec, for_ksa, int8=True)
+        samples = choose_samples(opened, codec, calibration or (), text_key, smooth, _warn)
+    report = export_model(opened, out, getattr(torch, dtype) if dtype else None, codec, for_ksa, verify, samples)
+    compared = "the quantised model's" if report else "the source's"
+    print(f"export: {out}" + (f", with {compared} logits and routes" if verify else ", not verified"))
+    if report:
+        print(*report.lines(), sep="\n")
+        if warning := report.warning():
+            _warn(warning)
     if not name:
         print("it has no tokenizer, because the source has none; --tokenizer adds one")
-    print("runtimes that can load this model:", *describe_runtimes(opened.config, target == Target.ksa), sep="\n  ")
+    print("runtimes that can load this model:", *describe_runtimes(opened.config, for_ksa, bool(quantize)), sep="\n  ")
+
+
+def _warn(message: str) -> None:
+    typer.echo(f"warning: {message}", err=True)

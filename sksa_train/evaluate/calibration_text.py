@@ -1,0 +1,184 @@
+"""The text that an int8 export is calibrated on, and other text to measure it on."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import yaml
+
+from sksa_train.data.builtin import BUILTIN, builtin_files
+from sksa_train.data.corpus import is_corpus
+from sksa_train.data.dataset import Dataset
+from sksa_train.data.inputs import InputFile, find_inputs
+from sksa_train.data.mixture_list import read_mixture_list
+from sksa_train.data.records import read_texts
+from sksa_train.data.tokenizer import Encoder
+from sksa_train.errors import UserError
+from sksa_train.hf.quantization_report import Sample
+from sksa_train.hf.quantize import Samples
+from sksa_train.hf.sources import CheckpointSource, Source
+from sksa_train.hf.verify import sample_length
+
+_CALIBRATION_SHAPE, _LEAST_TOKENS = (16, 512), 256
+_HELD_OUT_TOKENS, _HELD_OUT_LENGTHS = 4096, (1024, 16384)
+_FILES, _CHARACTERS = 16, 2**19  # the most that is read of one named input
+
+
+class Text(NamedTuple):
+    origin: str
+    tokens: np.ndarray  # documents end to end
+    weight: float = 1.0
+
+
+def choose_samples(
+    source: Source, tokenizer: Any, named: Sequence[str], text_key: str, smooth: bool, note: Callable[[str], None]
+) -> Samples:
+    """The named text, else a run's own data, else built-in text, else random tokens. `note` hears of each fallback."""
+    reader, longest = _Reader(source.config.vocab_size, tokenizer, text_key), source.config.max_position_embeddings
+    texts, held_out = [text for name in dict.fromkeys(named) for text in reader.named(name)], []
+    if named and _count(texts) < _LEAST_TOKENS:
+        raise UserError(f"--calibration gives {_count(texts)} tokens; name at least {_LEAST_TOKENS}")
+    if not named and isinstance(source, CheckpointSource):
+        texts, held_out = _data_of_run(source, reader, note)
+
+    # Twice the length at which indexers start to choose, so that half of the rows do.
+    length = min(int(np.clip(sample_length(source.config) * 3 // 2, *_HELD_OUT_LENGTHS)), longest)
+    if _count(held_out) < length <= _count(texts) // 4:
+        ends = [len(text.tokens) - -(-len(text.tokens) // 4) for text in texts]
+        held_out = [Text(f"the end of {x.origin}", x.tokens[n:], x.weight) for x, n in zip(texts, ends, strict=True)]
+        texts = [text._replace(tokens=text.tokens[:n]) for text, n in zip(texts, ends, strict=True)]
+    if tokenizer is None and not texts:
+        note("there is no tokenizer, so random tokens stand in for text; --tokenizer or --calibration gives real text")
+    if _count(held_out) < length:
+        held_out = [reader.builtin(BUILTIN[1])]
+    count, width = _CALIBRATION_SHAPE
+    calibration = reader.sample(texts or [reader.builtin(BUILTIN[0])], count, min(width, longest)) if smooth else None
+    return Samples(calibration, reader.sample(held_out, max(1, _HELD_OUT_TOKENS // length), length))
+
+
+def _count(texts: Iterable[Text]) -> int:
+    return sum(len(text.tokens) for text in texts)
+
+
+def _is_mixture_list(path: Path) -> bool:
+    try:
+        return os.path.isfile(path) and bool(read_mixture_list(path))  # noqa: PTH113
+    except UserError:
+        return False
+
+
+@dataclass(frozen=True)
+class _Reader:
+    vocab_size: int
+    tokenizer: Any
+    text_key: str
+
+    def named(self, name: str) -> list[Text]:
+        if name in BUILTIN and self.tokenizer is not None:
+            return [self.builtin(name)]
+        if is_corpus(name) or _is_mixture_list(Path(name).expanduser()):
+            return self.prepared(Dataset(name))
+        return [self._files(name, find_inputs([Path(name)]))]
+
+    def prepared(self, data: Dataset, weight: float = 1.0) -> list[Text]:
+        data.check(self.vocab_size, tokenizer=self.tokenizer)
+        # A mixture can have thousands of corpora, and each that is mapped holds a file descriptor.
+        corpora, shares = list(data.shares), list(map(float, data.shares.values()))
+        dealt = np.bincount(_deal(shares, _FILES), minlength=len(corpora))
+        return [Text(x.prefix, x.tokens, weight * n / _FILES) for x, n in zip(corpora, dealt, strict=True) if n]
+
+    def builtin(self, name: str, weight: float = 1.0) -> Text:
+        if self.tokenizer is None:
+            generator = np.random.default_rng(BUILTIN.index(name))
+            return Text("random ids", generator.integers(self.vocab_size, size=_HELD_OUT_LENGTHS[1]), weight)
+        return self._files(name, find_inputs(builtin_files(name), format="text"))._replace(weight=weight)
+
+    def _files(self, origin: str, files: Sequence[InputFile]) -> Text:
+        if self.tokenizer is None:
+            raise UserError(f"the model has no tokenizer to read {origin}; give --tokenizer, or name a prepared corpus")
+        files = [files[index] for index in _spread_order(len(files))]
+        texts: list[str] = []
+        left = _CHARACTERS
+        for index, file in enumerate(files):
+            if left <= 0:
+                break
+            found = list(self._start_of(file, max(left // (len(files) - index), _CHARACTERS // _FILES)))
+            texts, left = texts + found, left - sum(map(len, found))
+        return Text(origin, Encoder(self.tokenizer)(texts)[0] if texts else np.empty(0, np.int32))
+
+    def _start_of(self, file: InputFile, characters: int) -> Iterator[str]:
+        try:
+            with file.path.open("rb") as raw:
+                for text in filter(None, read_texts(file, raw, self.text_key)):
+                    yield text[:characters]
+                    if (characters := characters - len(text)) <= 0:
+                        return
+        except OSError as error:
+            raise UserError(f"cannot read {file.path} ({error.strerror})") from None
+
+    def sample(self, texts: Sequence[Text], count: int, length: int) -> Sample:
+        """Up to `count` rows, shared by weight and spread evenly over each text. No token is taken twice."""
+        dealt = np.bincount(_deal([text.weight for text in texts], count), minlength=len(texts))
+        if any(len(text.tokens) < n * length for text, n in zip(texts, dealt, strict=True)):
+            dealt = dealt.clip(min=1)  # a short text's share goes to the others
+        stretches, origins = [], []
+        for text, n in zip(texts, dealt.tolist(), strict=True):
+            n = min(n, -(-len(text.tokens) // length))
+            stretches += [text.tokens[i * max(length, len(text.tokens) // n) :][:length] for i in range(n)]
+            origins += [text.origin] * (n > 0)
+        tokens = np.concatenate([x.astype(np.int64) for x in stretches])[: count * length]
+        if not 0 <= tokens.min() <= tokens.max() < self.vocab_size:
+            raise UserError(f"{', '.join(origins)}: some ids are outside the model's vocabulary of {self.vocab_size}")
+        length = min(length, len(tokens))
+        ids = tokens[: len(tokens) // length * length].reshape(-1, length)
+        with suppress(UserError):  # a tokenizer that cannot read text is no obstacle to prepared data
+            # A model that was trained with a BOS token does badly without it.
+            opening = Encoder(self.tokenizer).opening if self.tokenizer is not None else []
+            ids[:, : len(opening)] = opening
+        return Sample(torch.from_numpy(ids), ", ".join(origins))
+
+
+def _deal(weights: Sequence[float], count: int) -> np.ndarray:
+    """Whose each of `count` turns is."""
+    return np.searchsorted(np.cumsum(weights) / sum(weights), (np.arange(count) + 0.5) / count)
+
+
+def _spread_order(count: int) -> np.ndarray:
+    """All indices, in an order whose start already covers the range."""
+    return np.argsort(np.arange(count) % max(1, count // _FILES), kind="stable")
+
+
+def _data_of_run(source: CheckpointSource, reader: _Reader, note: Callable[[str], None]) -> tuple[list[Text], ...]:
+    """Its training and held-out data, as far as they are still there."""
+    from sksa_train.train.run_folder import RECIPE  # slow to import
+
+    run = source.checkpoint.folder.resolve().parents[1]
+    try:
+        data = yaml.safe_load((run / RECIPE).read_bytes())["data"]
+        train, held_out = dict(data["train"]), dict(data.get("held_out") or {})
+    except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError):
+        note(f"no readable {RECIPE} in {run} names the checkpoint's data; --calibration can")
+        return [], []
+    trained_on = {fingerprint for fingerprint, _ in source.checkpoint.state["identity"]["data"]["train"]}
+
+    def find(name: str, weight: float, fingerprints: set[str] | None) -> list[Text]:
+        if name in BUILTIN:
+            return [reader.builtin(name, weight)]
+        # A relative name starts where the run was launched, which is usually above its folder.
+        for place in dict.fromkeys(base / Path(name).expanduser() for base in (*run.parents, Path())):
+            with suppress(UserError):
+                found = Dataset(str(place))
+                if fingerprints is None or found.fingerprint in fingerprints:
+                    return reader.prepared(found, weight)
+        note(f"the run's data {name} has moved or changed, and is left out; --calibration names other text")
+        return []
+
+    return tuple(
+        [text for name, weight in weights.items() for text in find(name, weight, fingerprints)]
+        for weights, fingerprints in ((train, trained_on), (held_out, None))
+    )

@@ -1,0 +1,128 @@
+"""Moving outliers from activations into weights, before both are rounded to int8.
+
+A channel is divided by s where it is made, and multiplied by s in every weight that reads it. s is a power of two, so
+this rounds nothing, not even in bf16: the model computes the same bits, and selects the same blocks and experts.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sksa_train.model.config import ModelConfig
+from sksa_train.model.decoder import CausalLM
+from sksa_train.ops.matmul import linear
+from sksa_train.ops.rows import swiglu
+
+# Around the median channel. The lower bound is tight because a quiet channel may be loud in other text.
+_EXPONENTS = (-2, 8)
+_SHARED_ROWS = 128  # that every expert is calibrated on, besides its own: a rare expert has too few
+
+_FLOAT_READERS = (
+    "meta_pool_scorer",
+    *(f"sksa_indexer.{name}_proj" for name in ("query_down", "head_weight", "chunk_q", "chunk_k", "chunk_v")),
+    *(f"indexer.{name}" for name in ("wq_a", "wk", "weights_proj")),
+)
+_MLP_READERS = ("mlp.gate_proj.weight", "mlp.up_proj.weight", "mlp.experts.gate_up_proj")
+_ROUTER = "mlp.gate.weight"
+
+
+@dataclass
+class Smoothing:
+    factors: dict[str, list[Tensor]] = field(default_factory=dict)  # by parameter; they broadcast to its shape
+    unseen_experts: dict[int, list[int]] = field(default_factory=dict)  # by layer: those that no token chose
+
+    def apply(self, name: str, weight: Tensor) -> Tensor:
+        """In place."""
+        for factor in self.factors.get(name, ()):
+            weight.mul_(factor.to(weight.device))
+        return weight
+
+
+@torch.no_grad()
+def calibrate(model: CausalLM, ids: Tensor) -> Smoothing:
+    smoothing, hooks = Smoothing(), []
+    for index, layer in enumerate(model.model.layers):
+        own = _LayerSmoother(smoothing, model.config, index, layer)
+        watchers = {"self_attn": own.input_norm, "mlp": own.post_attention_norm}
+        watchers |= {"mlp.experts": own.experts} if index in model.config.expert_layers else {"mlp.down_proj": own.mlp}
+        for name, watch in watchers.items():
+            hooks.append(layer.get_submodule(name).register_forward_pre_hook(partial(_with_inputs, watch)))
+    model.model.read(ids)
+    for hook in hooks:
+        hook.remove()
+    return smoothing
+
+
+def _with_inputs(watch: Any, _: Any, inputs: tuple[Any, ...]) -> None:
+    watch(*inputs)
+
+
+def channel_scales(peaks: Tensor, weights: Iterable[Tensor]) -> Tensor:
+    """sqrt(a channel's largest activation / the norm of the weights that read it), as a power of two.
+
+    A token's rounding step follows its largest activation, and that noise reaches the output by the weights' norm.
+    """
+    norms = torch.stack([torch.linalg.vector_norm(x.flatten(0, -2), dim=0) for x in weights]).norm(dim=0)
+    exponents = (peaks.log2() - norms.log2()) / 2
+    exponents = exponents.where(exponents.isfinite(), torch.nan)  # a channel that is all zero stays as it is
+    exponents = (exponents - exponents.nanmedian()).nan_to_num(0).round().clamp(*_EXPONENTS)
+    return (2 ** (exponents.long() - _EXPONENTS[0])).float().cpu() * 2.0 ** _EXPONENTS[0]
+
+
+def _peaks(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, torch.inf, dim=0)
+
+
+@dataclass
+class _LayerSmoother:
+    """Each method is called with a module's inputs, while the layer's weights are there."""
+
+    smoothing: Smoothing
+    config: ModelConfig
+    index: int
+    layer: Any
+
+    def _multiply(self, names: Iterable[str], factor: Tensor) -> None:
+        for name in self._present(names):
+            self.smoothing.factors.setdefault(f"model.layers.{self.index}.{name}", []).append(factor)
+
+    def _present(self, names: Iterable[str]) -> dict[str, Tensor]:
+        parameters = dict(self.layer.named_parameters())
+        return {name: parameters[name] for name in names if name in parameters}
+
+    def _norm(self, norm: str, x: Tensor, rounded: Iterable[str], kept: Iterable[str]) -> None:
+        weights = self._present(rounded)
+        scales = channel_scales(_peaks(x), weights.values())
+        self._multiply([f"{norm}.weight"], 1 / scales)
+        self._multiply([*weights, *kept], scales)
+
+    def input_norm(self, x: Tensor, *_: Any) -> None:
+        rounded = [f"{role}_proj{rows}" for role in "qkv" for rows in ("", "_summary")]
+        kept = [*_FLOAT_READERS, *["sksa_indexer.key_proj"] * (self.config.sksa.key_source == "input_summary")]
+        self._norm("input_layernorm", x, *([f"self_attn.{name}.weight" for name in names] for names in (rounded, kept)))
+
+    def post_attention_norm(self, x: Tensor, *_: Any) -> None:
+        self._norm("post_attention_layernorm", x, _MLP_READERS, [_ROUTER])
+
+    def mlp(self, x: Tensor, *_: Any) -> None:
+        scales = channel_scales(_peaks(x), [self.layer.mlp.down_proj.weight])
+        self._multiply(["mlp.up_proj.weight"], 1 / scales[:, None])
+        self._multiply(["mlp.up_proj.bias"], 1 / scales)
+        self._multiply(["mlp.down_proj.weight"], scales)
+
+    def experts(self, x: Tensor, _: Tensor, notes: Any) -> None:
+        experts, per_expert = self.layer.mlp.experts, []
+        shared = torch.linspace(0, len(x) - 1, _SHARED_ROWS, device=x.device).long()
+        for expert, ((gate, up), down) in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
+            own = (notes.experts == expert).any(1)
+            if not own.any():
+                self.smoothing.unseen_experts.setdefault(self.index, []).append(expert)
+            rows = x[own.index_fill(0, shared, True)]
+            per_expert.append(channel_scales(_peaks(swiglu(linear(rows, gate), linear(rows, up))), [down]))
+        scales = torch.stack(per_expert)  # [E, I]
+        self._multiply(["mlp.experts.gate_up_proj"], torch.stack([torch.ones_like(scales), 1 / scales], 1)[..., None])
+        self._multiply(["mlp.experts.down_proj"], scales[:, None])
