@@ -1,7 +1,9 @@
 """Boxes of named tensors. Weights move between files and ranks in these, whatever the layout."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,6 +22,21 @@ class Piece(NamedTuple):
     @property
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.data.shape, strict=True))
+
+
+def cover_once(shape: Sequence[int], boxes: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bool:
+    """Whether boxes, each an offset and a size, hold every element exactly once. In time linear in their number.
+
+    Differenced along every axis, a box leaves +1 or -1 at its corners. Those must cancel, but for the tensor's own.
+    """
+    signs = [math.prod(sides) for sides in product((1, -1), repeat=len(shape))]
+    corners: Counter[tuple[int, ...]] = Counter()
+    for weight, some in ((-1, [([0] * len(shape), shape)]), (1, boxes)):
+        for offset, size in some:
+            ends = [(start, start + length) for start, length in zip(offset, size, strict=True)]
+            for corner, sign in zip(product(*ends), signs, strict=True):
+                corners[corner] += weight * sign
+    return not any(corners.values())
 
 
 def flat_pieces(

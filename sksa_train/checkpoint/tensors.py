@@ -1,6 +1,5 @@
 """Pieces to and from a `torch.distributed.checkpoint` folder, by the whole tensors' names."""
 
-import math
 import pickle
 import warnings
 from collections.abc import Collection, Iterable, Iterator
@@ -10,10 +9,11 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import filesystem, metadata
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from sksa_train.checkpoint.pieces import Piece
+from sksa_train.checkpoint.pieces import Piece, cover_once
 from sksa_train.errors import UserError
 
 METADATA = ".metadata"
@@ -41,6 +41,15 @@ class _SavePlanner(dcp.DefaultSavePlanner):
             items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
+    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
+        """DCP's own check compares all pairs of a wide tensor's chunks: minutes per save on hundreds of ranks."""
+        plans, whole = create_default_global_save_plan(all_plans)
+        for name, stored in whole.state_dict_metadata.items():
+            assert isinstance(stored, dcp.TensorStorageMetadata)
+            if not cover_once(stored.size, ((chunk.offsets, chunk.sizes) for chunk in stored.chunks)):
+                raise ValueError(f"the ranks' pieces do not cover {name} exactly once")
+        return plans, whole
+
     def lookup_object(self, index: metadata.MetadataIndex) -> torch.Tensor:
         return self.pieces[index].data
 
@@ -62,7 +71,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
                 found = "absent" if stored is None else list(stored.size)
                 raise ValueError(f"{piece.name} should be {list(piece.shape)}, but is {found}")
             reads = create_read_items_for_chunk_list(piece.name, stored, [_chunk(piece)])
-            if sum(math.prod(read.lengths) for read in reads) != piece.data.numel():
+            if not cover_once(piece.data.shape, ((read.dest_offsets, read.lengths) for read in reads)):
                 raise ValueError(f"its chunks of {piece.name} do not make up the tensor")
             yield from reads
 

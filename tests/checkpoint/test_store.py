@@ -3,6 +3,8 @@
 import os
 import pickle
 import shutil
+import sys
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -12,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sksa_train.checkpoint import store
-from sksa_train.checkpoint.pieces import Piece, flat_pieces
+from sksa_train.checkpoint.pieces import Piece, cover_once, flat_pieces
 from sksa_train.checkpoint.store import Checkpoint, file_checksum, list_checkpoints, manifest_text, newest_intact
+from sksa_train.checkpoint.tensors import _SavePlanner
 from sksa_train.checkpoint.writer import CheckpointWriter
 from sksa_train.errors import UserError
 from sksa_train.parallel.mesh import host_group, join_job
@@ -53,6 +56,48 @@ def test_flat_shares_cover_a_tensor_once_and_leave_out_its_padding(shape, n_rank
         for piece in flat_pieces("w", shape, padded.shape, [0] * len(shape), start, flat[start : start + size]):
             total[piece.slices] += piece.data
     assert torch.equal(total, padded[: shape[0]])
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=3), st.integers(1, 5), st.data())
+def test_covering_once_agrees_with_counting_each_element(shape, size, data):
+    flat = torch.ones(shape).flatten()
+    shares = (flat_pieces("w", shape, shape, [0] * len(shape), at, flat[at : at + size]) for at in range(0, 27, size))
+    pieces = [piece for share in shares for piece in share]
+    assert cover_once(shape, [(piece.offset, piece.data.shape) for piece in pieces])
+    offset = data.draw(st.tuples(*(st.integers(0, n) for n in shape)))
+    pieces[0] = pieces[0]._replace(offset=offset)  # the volume stays right
+    counted = torch.zeros([2 * n for n in shape])
+    for piece in pieces:
+        counted[piece.slices] += 1
+    expected = bool((counted[Piece.whole("w", flat.view(shape)).slices] == 1).all())
+    assert cover_once(shape, [(piece.offset, piece.data.shape) for piece in pieces]) == expected
+
+
+def plans_of_a_wide_tensor(n_ranks):
+    shape, size = (400, 1001), -(-400 * 1001 // n_ranks)
+    shares = (flat_pieces("w", shape, shape, (0, 0), rank * size, torch.empty(size)) for rank in range(n_ranks))
+    return [_SavePlanner(share).create_local_plan() for share in shares]
+
+
+def test_planning_a_save_is_linear_in_the_ranks():
+    def calls(n_ranks):
+        plans, counter = plans_of_a_wide_tensor(n_ranks), count()
+        sys.setprofile(lambda *_: next(counter))
+        try:
+            _SavePlanner([]).create_global_plan(plans)
+        finally:
+            sys.setprofile(None)
+        return next(counter)
+
+    assert calls(130) < 11 * calls(13)
+
+
+@pytest.mark.parametrize("ranks", [[0, 2], [0, 1, 1, 2]])
+def test_a_save_with_a_gap_or_an_overlap_is_refused(ranks):
+    plans = plans_of_a_wide_tensor(3)
+    with pytest.raises(ValueError, match="do not cover w exactly once"):
+        _SavePlanner([]).create_global_plan([plans[rank] for rank in ranks])
 
 
 def test_pytorch_reads_a_checkpoint_by_its_tensors_names(tmp_path):
