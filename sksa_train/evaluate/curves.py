@@ -13,6 +13,7 @@ _PANELS = {
     "Indexer KL": ("kl_loss",),
     "Routes against the dense teacher": ("captured_mass", "oracle_mass", "recall"),
     "Distillation": ("distill_logits_loss", "distill_attention_loss", "compress_loss"),
+    "Expert load, 1 if even": ("balance_loss", "busiest_expert"),
 }
 
 

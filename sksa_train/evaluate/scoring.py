@@ -29,12 +29,11 @@ class Scorer:
     sparse: bool
     device: torch.device
     group: Any
-    backend: str = "auto"
 
     def _run(self, tokens: np.ndarray, diagnose: bool = False) -> tuple[View, Tensor, list[Notes]]:
         view = view_of([len(tokens)], self.model.config.chunk_size, self.device, self.group)
         notes = self.model.model.new_notes()
-        run = Pass(view, self.backend, self.sparse, diagnose=diagnose)
+        run = Pass(view, sparse=self.sparse, diagnose=diagnose)
         return view, self.model.model(view.pick(tokens, 0), run, notes)[0], notes
 
     def _total(self, share: Tensor) -> np.ndarray:
