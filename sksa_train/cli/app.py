@@ -3,14 +3,15 @@
 import gc
 import os
 import sys
-import warnings
 from importlib import import_module
+from io import TextIOWrapper
 from pkgutil import iter_modules
 
 import typer
 
 from sksa_train.cli import commands
 from sksa_train.cli.mistakes import without_traceback
+from sksa_train.cli.quiet import quieten_libraries
 
 _ONE_PROCESS = ("export", "plan", "prepare")
 
@@ -39,16 +40,11 @@ def _program(
         raise typer.Exit
 
 
-def _quieten_libraries() -> None:
-    warnings.filterwarnings("ignore", module=r"(megatron|deepspeed)\.")
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-
-
 def main() -> None:
     gc.set_threshold(10_000)  # the libraries make a million objects, which the default would walk again and again
-    _quieten_libraries()
+    quieten_libraries()
+    if isinstance(sys.stdout, TextIOWrapper):  # text that the terminal cannot show must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     # The `deepspeed` launcher adds this argument, and also sets LOCAL_RANK.
     arguments = [argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")]
     with without_traceback():

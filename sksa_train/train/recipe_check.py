@@ -65,6 +65,8 @@ def _wanted(problem: Mapping[str, Any], keys: Sequence[str]) -> str:
             return "write `corpus: weight`, with a space after the colon"
         case "dict_type":
             return "it is a section, so remove it or give it `key: value` lines"
+        case "string_pattern_mismatch":
+            return "use an ASCII letter and then letters, digits, _ or -"
         case "int_parsing":
             return "write a whole number in plain digits"
     return str(problem["msg"][0].lower() + problem["msg"][1:])

@@ -20,7 +20,10 @@ MAX_FILES = 64  # a file counts each time that it is extended
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the recipes inside the package, a checkout beside it.
 BUNDLED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+# In the indentation or after a key, where it looks like a space but YAML takes it for a letter.
+_NO_BREAK_SPACE = re.compile(rb"^[ -]*(\w+:)?\xc2\xa0", re.MULTILINE)
 _YAML_FIXES = {
+    "'`'": "remove the Markdown fence",
     "'\\t'": "indent with spaces, not tabs",
     "alias": "put quotes round a layer pattern, or a key or value that starts with *",
     "double-quoted scalar": "close the quotes, and write a path with forward slashes",
@@ -110,10 +113,13 @@ def _read_with_bases(name: str, folder: Path, chain: tuple[Path, ...], read: lis
         raise UserError(f"{read[0]}: `extends` reads more than {MAX_FILES} files; merge some")
     try:
         with path.open("rb") as file:
-            tree = _parse(file.read(MAX_BYTES + 1), str(path))
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror})") from None
-    if not isinstance(tree, dict):
+    if found := _NO_BREAK_SPACE.search(content):
+        line = content.count(b"\n", 0, found.end()) + 1
+        raise UserError(f"{path}, line {line} has a no-break space, as copying from a web page leaves; type it again")
+    if not isinstance(tree := _parse(content, str(path)), dict):
         raise UserError(f"{path} must hold `key: value` lines")
     bases, inherited = tree.pop("extends", None) or [], dict[str, Any]()
     for base in bases if isinstance(bases, list) else [bases]:

@@ -25,10 +25,13 @@ def installed(tmp_path_factory):
 
 
 def offline_steps():
-    """All of the first page, and what the others do with the smoke recipes and their results."""
+    """All of the first page, what the others do with `smoke` and its results, and the start of each demo."""
     steps = commands(FIRST_RUN)
-    for page in PAGES:
-        steps += [words for words in commands(page) if "smoke" in " ".join(words) and words not in steps]
+    for words in (words for page in PAGES for words in commands(page)):
+        if "smoke" in " ".join(words) and words not in steps:
+            steps.append(words)
+        elif words[0] == "train" and words[1].endswith("demo"):
+            steps.append([*words, "stop_after=1", "wandb.mode=disabled"])
     examples = [code for page in PAGES for code in blocks(page, "python") if "smoke" in code or "write_corpus" in code]
     return [step for step in steps if step[0] != "launch"] + examples  # test_ranks.py starts ranks
 

@@ -38,5 +38,5 @@ def test_the_first_run_leaves_what_its_page_says(followed):
     assert {path.name for path in (followed.folder / "runs/smoke").glob("[!.]*")} == set(listed.split())
     assert "stopped by stop_after at step 5" in followed.stdout and "continuing from step 5" in followed.stdout
     assert [line["step"] for line in read_metrics(followed.folder / "runs/books")] == list(range(1, 21))
-    assert (followed.folder / "eval/report.json").exists()
+    assert (followed.folder / "eval/books/report.json").exists()
     assert documents_of(followed.folder / "data/chats") == [[72, 105, 256], [79, 75, 33, 256]]

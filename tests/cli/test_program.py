@@ -1,5 +1,6 @@
 """The program around its commands: help, and how it ends."""
 
+import io
 import os
 import sys
 from types import SimpleNamespace
@@ -56,6 +57,7 @@ def program(monkeypatch, capsys, tmp_path):
         ("plan smoke --worldsize 8", 2, "--world-size"),
         ("train", 2, "Missing argument 'RECIPE'. See `sksa-train train --help`"),
         ("trian smoke", 2, "Did you mean 'train'?"),
+        ("launch train smoke --ranks 2", 1, "--ranks is an option of `launch`; put it before `train`"),
         ("launch --nodes 2 train smoke", 1, "add --head"),
     ],
 )
@@ -67,6 +69,13 @@ def test_a_mistake_gets_one_line(program, line, status, message):
 def test_no_arguments_give_the_help_and_there_is_a_version(program):
     assert program("") == program("--help")
     assert program("--version")[1].startswith("sksa-train 0.")
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(program, monkeypatch, tmp_path):
+    (tmp_path / "a.txt").write_text("a")
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert program("prepare a.txt --tokenizer bytes --output café")[0] == 0
+    assert terminal.buffer.getvalue().startswith(rb"caf\xe9: 2 tokens")
 
 
 def test_running_out_of_gpu_memory_is_one_line_and_other_faults_keep_their_traceback(capsys, monkeypatch):

@@ -1,25 +1,19 @@
 """`sksa-train launch`."""
 
-import logging
 import os
 import signal
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from sksa_train.cli.mistakes import REPORTED
 from sksa_train.errors import UserError
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # options after the command are the command's
-# torchrun's lines about an ordinary start or end. Its others, such as that a rank had to be killed, still show.
-_ROUTINE = {
-    "run": ("Setting OMP_NUM_THREADS",),
-    "elastic.agent.server.api": ("death signal, shutting down",),
-    "elastic.multiprocessing.api": ("closing signal", "failed (exitcode"),
-}
 
 
 def launch(
+    context: Context,
     command: Annotated[list[str], Argument(metavar="COMMAND...", help="Such as: train demo parallel.cp=2")],
     ranks: Annotated[int | None, Option(min=1, help="On this node. By default, one for each GPU.")] = None,
     nodes: Annotated[int, Option(min=1, help="How many nodes run this same line.")] = 1,
@@ -29,6 +23,9 @@ def launch(
     save_seconds: Annotated[int, Option(min=0, help="After a signal, the time that ranks get to save.")] = 900,
 ) -> None:
     """Run another command on several ranks, through torchrun."""
+    own = {option for parameter in context.command.params for option in parameter.opts if option.startswith("--")}
+    if late := own & {word.partition("=")[0] for word in command}:
+        raise UserError(f"{min(late)} is an option of `launch`; put it before `{command[0]}`")
     if nodes > 1 and not head:
         raise UserError(f"{nodes} nodes need a place to meet; add --head with HOST:PORT of one of them")
 
@@ -39,8 +36,6 @@ def launch(
 
     if not (ranks := ranks or torch.cuda.device_count()):
         raise UserError("there is no GPU here; to run on CPUs, give the number of ranks with --ranks")
-    for name, phrases in _ROUTINE.items():
-        logging.getLogger(f"torch.distributed.{name}").addFilter(_Without(phrases))
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(save_seconds)  # its 30 s would end in the middle of a large save
     options = {"nnodes": nodes, "nproc-per-node": ranks, "max-restarts": restarts, "rdzv-backend": "c10d"}
     if nodes > 1:
@@ -58,14 +53,6 @@ def launch(
         if reported := [failure for failure in error.failures.values() if failure.message == REPORTED]:
             raise Exit(max(1, *(failure.exitcode for failure in reported))) from None
         raise UserError(_first_ending(error.failures)) from None
-
-
-class _Without(logging.Filter):
-    def __init__(self, phrases: tuple[str, ...]) -> None:
-        self.phrases = phrases
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        return not any(phrase in str(record.msg) for phrase in self.phrases)
 
 
 def _first_ending(failures: dict[int, Any]) -> str:
