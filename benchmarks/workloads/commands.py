@@ -1,12 +1,11 @@
 """Each command as a process."""
 
 import json
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks.timing import Cost, command_cost
-from benchmarks.workloads.inputs import MODEL, Row, corpus, exported, recipe, trained
+from benchmarks.workloads.inputs import MODEL, Row, corpus, exported, quantised, recipe, trained
 
 _PROSE = "".join(topics.values()).encode("ascii", "ignore").decode()
 _SHORT = 72  # tokens: just enough that both indexers must choose
@@ -38,8 +37,8 @@ def _train_documents(scratch: Path, documents: int) -> Cost:
     return command_cost("train", path)
 
 
-def _export(scratch: Path, layers: int, options: tuple[str, ...] = ()) -> Cost:
-    return command_cost("export", trained(scratch, layers)[0], scratch / f"export_{layers}_{len(options)}", *options)
+def _export(scratch: Path, layers: int) -> Cost:
+    return command_cost("export", trained(scratch, layers)[0], scratch / f"export_of_{layers}_layers")
 
 
 def _eval(scratch: Path, tokens: int) -> Cost:
@@ -58,12 +57,12 @@ ROWS = [
     Row("plan layers", 12, "layers", _plan),
     Row("plan ranks", 24, "ranks", lambda scratch, n: _plan(scratch, ranks=n)),
     Row("check", 360, "tokens per sample", _check),
-    Row("train steps", 9, "updates, a checkpoint every 3", _train_steps),
+    Row("train steps", 6, "updates, a checkpoint every 3", _train_steps),
     Row("train layers", 4, "layers", lambda scratch, n: trained(scratch, n)[1]),
     Row("train documents", 50, f"documents of {_SHORT} in a sample", _train_documents),
     Row("export float", 4, "layers", _export),
-    Row("export w8a8", 4, "layers", partial(_export, options=("--quantize", "w8a8"))),
+    Row("export w8a8", 4, "layers", lambda scratch, n: quantised(scratch, n)[1]),
     Row("eval", 450, "tokens per text", _eval),
-    Row("generate prompt", 2_500, "tokens", _generate),
+    Row("generate prompt", 1_900, "tokens", _generate),
     Row("generate answer", 70, "tokens", lambda scratch, n: _generate(scratch, answer=n)),
 ]

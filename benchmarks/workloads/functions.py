@@ -9,7 +9,7 @@ import torch
 import sksa_train
 from benchmarks.routes import realistic_indexer
 from benchmarks.timing import Cost, call_cost
-from benchmarks.workloads.inputs import VOCABULARY, Row, exported
+from benchmarks.workloads.inputs import VOCABULARY, Row, exported, quantised
 from sksa_train.model.cache import Cache
 from sksa_train.ops import dsa_indexer, dsa_kl_loss, sparse_attention
 
@@ -25,12 +25,12 @@ def _load(scratch: Path, layers: int) -> Call:
     return partial(sksa_train.load_model, exported(scratch, layers))
 
 
-def _forward(scratch: Path, batch: int, tokens: int) -> Call:
-    return partial(torch.no_grad()(sksa_train.load_model(exported(scratch))), _ids(batch, tokens), return_routes=True)
+def _forward(source: Path, batch: int, tokens: int) -> Call:
+    return partial(torch.no_grad()(sksa_train.load_model(source)), _ids(batch, tokens), return_routes=True)
 
 
-def _decode(scratch: Path, batch: int) -> Call:
-    model, ids = sksa_train.load_model(exported(scratch)), _ids(batch, 72)
+def _decode(source: Path, batch: int) -> Call:
+    model, ids = sksa_train.load_model(source), _ids(batch, 72)
 
     @torch.no_grad()
     def call() -> None:
@@ -71,6 +71,14 @@ def _row(name: str, size: int, unit: str, workload: Callable[[Path, int], Call])
     return Row(name, size, unit, measure)
 
 
+def _model_rows(name: str, source: Callable[[Path], Path]) -> list[Row]:
+    return [
+        _row(f"{name} tokens", 1_100, "tokens of one document", lambda scratch, n: _forward(source(scratch), 1, n)),
+        _row(f"{name} batch", 30, "rows of 90", lambda scratch, n: _forward(source(scratch), n, 90)),
+        _row(f"{name} cache", 30, "rows, for 56 tokens and 16 steps", lambda scratch, n: _decode(source(scratch), n)),
+    ]
+
+
 def _operator_rows(name: str) -> list[Row]:
     return [
         _row(f"{name} tokens", 1_100, "tokens of one document", lambda _, n: _operator(name, 1, n)),
@@ -80,9 +88,8 @@ def _operator_rows(name: str) -> list[Row]:
 
 ROWS = [
     _row("load_model", 4, "layers", _load),
-    _row("model tokens", 1_100, "tokens of one document", lambda scratch, n: _forward(scratch, 1, n)),
-    _row("model batch", 30, "rows of 90", lambda scratch, n: _forward(scratch, n, 90)),
-    _row("model cache", 30, "rows, for 56 tokens and 16 steps", _decode),
+    *_model_rows("model", exported),
+    *_model_rows("int8 model", lambda scratch: quantised(scratch, 4)[0]),
     _row("transformers answer", 30, "tokens from `generate`", lambda scratch, n: _generate(scratch, n, 1)),
     _row("transformers beams", 3, "beams of 30 tokens", lambda scratch, n: _generate(scratch, 30, n)),
     *_operator_rows("dsa_indexer"),

@@ -75,3 +75,10 @@ def trained(scratch: Path, layers: int) -> tuple[Path, Cost]:
 
 def exported(scratch: Path, layers: int = 4) -> Path:
     return trained(scratch, layers)[0] / "export"
+
+
+@cache
+def quantised(scratch: Path, layers: int) -> tuple[Path, Cost]:
+    """That run's int8 export, and what it cost."""
+    out = scratch / f"int8_of_{layers}_layers"
+    return out, command_cost("export", trained(scratch, layers)[0], out, "--quantize", "w8a8")
