@@ -39,13 +39,13 @@ class ShardedView(View):
         first, end = stream.first_item(runs.start, self.chunk_size), runs.stop // stream.unit
         lo, hi, mine = base + first, base + end, self.is_mine
 
-        needed = np.flatnonzero(_covered(0, lo[mine], hi[mine], (1, len(owner))))
+        needed = np.flatnonzero(_covered(np.zeros_like(lo[mine]), lo[mine], hi[mine], (1, len(owner))))
         held = np.flatnonzero(owner == me)
         sends = _covered(self.run_rank, held.searchsorted(lo), held.searchsorted(hi), (self.group.size(), len(held)))
         return Gather(self, needed.searchsorted(lo[mine]) - first[mine], sends, owner[needed])
 
 
-def _covered(row: np.ndarray | int, lo: np.ndarray, hi: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def _covered(row: np.ndarray, lo: np.ndarray, hi: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """The table that is true in each [row, lo:hi]."""
     changes = np.zeros((shape[0], shape[1] + 1), dtype=np.int32)
     np.add.at(changes, (row, lo), 1)
