@@ -1,6 +1,7 @@
 """The text that an int8 export is calibrated on, and other text to measure it on."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -120,6 +121,9 @@ class _Reader:
                         return
         except OSError as error:
             raise UserError(f"cannot read {file.path} ({error.strerror})") from None
+        except UserError as error:
+            advice = "those options are `prepare`'s, and --calibration takes its output"
+            raise UserError(f"{error} ({advice})" if re.search("--format|--include", str(error)) else error) from None
 
     def sample(self, texts: Sequence[Text], count: int, length: int) -> Sample:
         """Up to `count` rows, shared by weight and spread evenly over each text. No token is taken twice."""

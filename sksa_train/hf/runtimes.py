@@ -25,7 +25,11 @@ def describe_runtimes(config: ModelConfig, for_ksa: bool = False, int8: bool = F
             "not until KSA's Python files are copied in; without `trust_remote_code` it then still runs stock Qwen3, "
             "which computes something else"
         )
-    return [f"{name}: {f'no, {reason}' if reason else 'yes'}" for name, reason in reasons.items()]
+    needs = {}
+    if int8 and is_stock(config):
+        needs[TRANSFORMERS] = ", with trust_remote_code" if config.expert_layers else ", with compressed-tensors"
+        needs[STOCK] = ", if they read compressed-tensors, as vLLM does"
+    return [f"{name}: " + (f"no, {x}" if x else f"yes{needs.get(name, '')}") for name, x in reasons.items()]
 
 
 def _ksa_obstacles(config: ModelConfig) -> Iterator[str]:

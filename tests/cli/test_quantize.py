@@ -99,6 +99,9 @@ def test_unusable_text_is_refused_with_the_cause(tmp_path):
     (tmp_path / "records.jsonl").write_text('{"body": "x"}')
     write_corpus(tmp_path / "foreign", [np.full(999, 300)], 301)
     (tmp_path / "mixture.txt").write_text("".join(f"1 data/moved_{n}\n" for n in range(99)))
+    (tmp_path / "table.csv").write_text("a,b")
+    with pytest.raises(UserError, match=r"--format text \(those options are `prepare`'s"):
+        chosen(source, tmp_path / "table.csv")
     causes = {"short.txt": "11 tokens", "empty.txt": "0 tokens", "records.jsonl": "--text-key", "absent": "cannot read"}
     for name, message in (causes | {"foreign": "token id 300", "mixture.txt": "moved_0.bin does not exist"}).items():
         with pytest.raises(UserError, match=message):
@@ -119,7 +122,7 @@ def test_a_model_without_a_tokenizer_is_quantised_on_random_tokens(tmp_path, few
     model.model.layers[0].input_layernorm.weight.data[0] = 50
     model.save_pretrained(tmp_path / "in")
     result = command("export", tmp_path / "in", tmp_path / "out", "--quantize", "w8a8")
-    assert "random tokens stand in" in result.stderr
+    assert "random tokens stand in" in result.stderr and "transformers: yes, with trust_remote_code" in result.stdout
     assert re.search(r"selected experts changed: \d+ of 512 ", result.stdout)
     plain = command("export", tmp_path / "in", tmp_path / "plain", "--quantize", "w8a8", "--no-smooth")
     assert "smoothing: none" in plain.stdout
