@@ -35,6 +35,8 @@ def without_traceback() -> Iterator[None]:
                 f"{'. '.join(str(error).split('. ')[:3])}. Use more ranks or a shorter length; for training, "
                 "`sksa-train plan` lists the layouts that fit"
             )
+        if str(error).startswith("Could not determine home directory"):  # from any `Path.expanduser`
+            _leave_with("a path starts with ~ but names no user's home; for your own, write ~/")
         if re.search(r"gloo.*Connection (closed|reset) by peer", str(error)):
             time.sleep(_TURN_SECONDS)
             _leave_with(f"rank {os.getenv('RANK')} lost its connection to another; the one that left has the cause")

@@ -58,6 +58,7 @@ def program(monkeypatch, capsys, tmp_path):
         ("train", 2, "Missing argument 'RECIPE'. See `sksa-train train --help`"),
         ("trian smoke", 2, "Did you mean 'train'?"),
         ("launch train smoke --ranks 2", 1, "--ranks is an option of `launch`; put it before `train`"),
+        ("generate x --prompt-file ~typo/a.txt", 1, "for your own, write ~/"),
         ("launch --nodes 2 train smoke", 1, "add --head"),
     ],
 )
