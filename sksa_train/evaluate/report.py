@@ -4,8 +4,6 @@ import json
 import math
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,42 +12,18 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import track
 
-from sksa_train.data.builtin import BUILTIN, prepare_builtin
-from sksa_train.data.corpus import Corpus
-from sksa_train.data.dataset import Dataset
-from sksa_train.data.tokenizer import Encoder, load_tokenizer
 from sksa_train.errors import UserError
+from sksa_train.evaluate.inputs import Settings, Texts
 from sksa_train.evaluate.pictures import draw_report
 from sksa_train.evaluate.scoring import Scorer, Scores
-from sksa_train.evaluate.texts import NEEDLES, Question, hide_numbers, longest_length, stretches
 from sksa_train.evaluate.variants import Variant, variants_of
 from sksa_train.hf.load import build_model
-from sksa_train.hf.sources import Source, open_source
-from sksa_train.model.indexer_loss import RouteQuality
+from sksa_train.hf.sources import open_source
+from sksa_train.model.route_quality import RouteQuality
 from sksa_train.parallel.mesh import compute_dtype, host_group, join_job
 
 REPORT, REPORT_VERSION = "report.json", 1
-_POSITION_BINS = 16
 Report = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The options of `sksa-train eval`."""
-
-    source: str
-    output: Path
-    data: Sequence[str] = (BUILTIN[1],)
-    seq_len: int | None = None
-    samples: int = 8
-    baseline: str | None = None
-    budgets: Sequence[int] = ()
-    retrieval: bool = True
-    retrieval_lengths: Sequence[int] = ()
-    depths: int = 5
-    trials: int = 2
-    tokenizer: str | None = None
-    dtype: str = "auto"
 
 
 def evaluate(settings: Settings) -> Report:
@@ -90,50 +64,6 @@ def _check_output(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"--output: cannot write to {folder} ({error.strerror})") from None
-
-
-class Texts:
-    """All that the variants read. Making it first finds any mistake before the work starts."""
-
-    def __init__(self, settings: Settings, source: Source, scratch: Path) -> None:
-        vocab_size, longest = source.config.vocab_size, source.config.max_position_embeddings
-        name, builtin = settings.tokenizer or source.tokenizer, set(settings.data) & set(BUILTIN)
-        if not name and (builtin or settings.retrieval):
-            raise UserError("the model has no tokenizer; give --tokenizer, or prepared --data and --no-retrieval")
-        tokenizer = load_tokenizer(name) if name else None
-        if tokenizer and len(tokenizer) > vocab_size:
-            raise UserError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {vocab_size}")
-        corpora: dict[str, Corpus] = {}
-        for text in dict.fromkeys(settings.data):
-            if text in builtin:
-                prepare_builtin(text, tokenizer, scratch / text)
-            data = Dataset(str(scratch / text) if text in builtin else text)
-            data.check(vocab_size, tokenizer=tokenizer)
-            corpora |= {corpus.prefix if data.is_list else text: corpus for corpus in data.shares}
-        read = partial(stretches, vocab_size=vocab_size, opening=Encoder(tokenizer).opening if tokenizer else ())
-
-        self.seq_len = settings.seq_len or max(
-            2, min(longest_length(x, settings.samples, longest) for x in corpora.values())
-        )
-        if (asked := max((self.seq_len, *settings.retrieval_lengths))) > longest:
-            raise UserError(f"a length of {asked} is past the model's max_position_embeddings ({longest})")
-        self.samples = {text: read(x, self.seq_len, settings.samples) for text, x in corpora.items()}
-        self.edges = np.unique(np.arange(_POSITION_BINS + 1) * (self.seq_len - 1) // _POSITION_BINS)
-
-        self.grid: dict[str, Any] | None = None
-        self.questions: dict[str, list[Question]] = {}
-        if settings.retrieval:
-            lengths = sorted(set(settings.retrieval_lengths or (self.seq_len // 2, self.seq_len)))
-            depths = ((np.arange(settings.depths) + 0.5) / settings.depths).tolist()
-            self.grid = {"lengths": lengths, "depths": depths, "trials": settings.trials}
-            encoder, first = Encoder(tokenizer), next(iter(corpora.values()))
-            hay = {n: read(first, n, settings.trials) for n in lengths}
-            cells = [(n, row, trial) for n in lengths for row in range(len(depths)) for trial in range(settings.trials)]
-            for task, needles in NEEDLES.items():
-                self.questions[task] = [
-                    hide_numbers(encoder, hay[n][trial % len(hay[n])], depths[row], needles, [n, row, trial])
-                    for n, row, trial in cells
-                ]
 
 
 def _measure(variant: Variant, scorer: Scorer, texts: Texts, route_maps: dict[int, np.ndarray]) -> Report:

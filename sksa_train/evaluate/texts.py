@@ -1,4 +1,4 @@
-"""What an evaluation reads: stretches of long documents, and the same with numbers hidden in them."""
+"""Stretches of long documents, and the same with numbers hidden in them."""
 
 from bisect import bisect
 from collections.abc import Sequence

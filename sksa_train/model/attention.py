@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from sksa_train.model.config import Layer, ModelConfig
-from sksa_train.model.indexer_loss import kl_loss, route_quality
+from sksa_train.model.indexer_loss import kl_loss
 from sksa_train.model.indexers import Backbone, SummaryIndexer, TokenIndexer
 from sksa_train.model.norms import HeadNorm
 from sksa_train.model.parts import Linear, Operand, Parts
 from sksa_train.model.passes import Losses, Notes, Pass
 from sksa_train.model.rope import Angles, angles_for, rotate
+from sksa_train.model.route_quality import route_quality
 from sksa_train.model.summaries import Heads, chunk_attention, pool_groups
 from sksa_train.model.view import ALL_TEXT, Stream, View
 from sksa_train.model.visible import (

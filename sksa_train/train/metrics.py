@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sksa_train.model.indexer_loss import RouteQuality
+from sksa_train.model.route_quality import RouteQuality
 from sksa_train.parallel.rank_zero import say
 from sksa_train.train.recipe import Recipe
 from sksa_train.train.run_folder import METRICS, UNDONE_METRICS, replace_file

@@ -15,7 +15,8 @@ from sksa_train.data.corpus import Corpus, write_corpus
 from sksa_train.data.tokenizer import Encoder, load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.evaluate import report as report_module
-from sksa_train.evaluate.report import Settings, evaluate
+from sksa_train.evaluate.inputs import Settings
+from sksa_train.evaluate.report import evaluate
 from sksa_train.evaluate.scoring import Scorer
 from sksa_train.evaluate.texts import hide_numbers, longest_length, stretches
 from tests.train.jobs import EVERY_KIND, run, torchrun, train_here, write_random_corpus

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sksa_train.model.config import SksaConfig
-from sksa_train.model.indexer_loss import RouteQuality, route_quality
+from sksa_train.model.route_quality import RouteQuality, route_quality
 from sksa_train.model.view import View
 from sksa_train.ops.visibility import Indexer, Teacher
 

@@ -31,7 +31,8 @@ def eval(
     """Compare sparse attention with dense and with a sliding window. Under torchrun, ranks split each text."""
     import torch.distributed as dist
 
-    from sksa_train.evaluate.report import Settings, evaluate
+    from sksa_train.evaluate.inputs import Settings
+    from sksa_train.evaluate.report import evaluate
 
     settings = Settings(
         source,
