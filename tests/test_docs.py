@@ -61,6 +61,7 @@ def test_commands_have_real_options_recipes_and_keys(page):
         ("A recipe file", [recipe_file.MAX_BYTES >> 10, recipe_file.MAX_DEPTH, recipe_file.MAX_NODES]),
         ("`extends`", [recipe_file.MAX_FILES]),
         ("A layer pattern", [patterns.MAX_PATTERN_CHARACTERS, patterns.MAX_NESTING, patterns.MAX_LAYERS]),
+        ("A vocabulary", [config.MAX_WIDTH]),
         ("Experts", [config.MAX_EXPERTS]),
         ("`seq_len`", [config.MAX_POSITIONS]),
         ("A head", [config.MAX_HEAD_DIM]),

@@ -35,6 +35,11 @@ def without_traceback() -> Iterator[None]:
                 f"{'. '.join(str(error).split('. ')[:3])}. Use more ranks or a shorter length; for training, "
                 "`sksa-train plan` lists the layouts that fit"
             )
+        if wanted := re.search(r"DefaultCPUAllocator.* tried to allocate (\d+) bytes", str(error)):
+            _leave_with(
+                f"out of host memory, on asking for {int(wanted[1]) / 2**30:,.1f} GiB at once. Use a smaller model or "
+                "a shorter length; for training, `sksa-train plan` shows what a rank needs"
+            )
         if str(error).startswith("Could not determine home directory"):  # from any `Path.expanduser`
             _leave_with("a path starts with ~ but names no user's home; for your own, write ~/")
         if re.search(r"gloo.*Connection (closed|reset) by peer", str(error)):

@@ -77,7 +77,10 @@ def read_config(file: Mapping[str, Any]) -> ModelConfig:
     is_int8(file)
     if file.get("auto_map") and model_type != MODEL_TYPE and not {"use_summary_attention", VERSION_KEY} & set(file):
         raise UserError(f"auto_map names code of the model's own; remove it if that computes a stock {model_type}")
+    if file.get("rms_norm_eps", 0) is None:
+        raise UserError("rms_norm_eps is null; give it the model's value")
     given = {key: value for key, value in {**_STOCK_DEFAULTS[model_type], **file}.items() if value is not None}
+    given.setdefault("rope_theta", file.get("rope_theta", 10000.0))  # a null stays, since it has no meaning
     try:
         _check_sizes(given)
         _refuse_others(given, _ONLY_VALUE)
@@ -138,7 +141,10 @@ def _read_rope(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("rope_parameters", stated) != stated:
         raise UserError("rope_scaling and rope_parameters differ; put all RoPE settings in rope_parameters")
     rope = {key: value for key, value in stated.items() if value is not None}
-    rope["theta"] = rope.pop("rope_theta", given.get("rope_theta", 10000.0))
+    rope.pop("rope_theta", None)
+    rope["theta"] = stated.get("rope_theta", given["rope_theta"])
+    if rope["theta"] is None:
+        raise UserError("rope_theta is null; give it the model's value")
     rope["type"] = rope.pop("rope_type", rope.get("type", "default"))
     if rope["type"] not in ("default", "linear", "llama3", "yarn"):
         raise UserError(f"rope_type {rope['type']!r} is not supported; use default, linear, llama3 or yarn")

@@ -11,6 +11,7 @@ from sksa_train.model.patterns import MAX_LAYERS, Pattern, expand
 LayerKind = Literal["dense", "full", "ksa", "cksa", "sksa", "dsa"]
 MAX_EXPERTS = 1000  # on a GPU, a grouped product takes fewer than 1,024 groups
 MAX_HEAD_DIM = 256
+MAX_WIDTH = 2**24
 MAX_POSITIONS = 2**24  # fp32 holds every position up to here
 
 
@@ -44,6 +45,10 @@ class Section:
     def _require_positive(self, *keys: str) -> None:
         for key in keys:
             self._require(0 < getattr(self, key) < math.inf, key, "it must be positive")
+
+    def _require_width(self, *keys: str) -> None:
+        for key in keys:
+            self._require(0 < getattr(self, key) <= MAX_WIDTH, key, f"it must be positive and at most {MAX_WIDTH}")
 
     def _require_head_dim(self, key: str) -> None:
         size = getattr(self, key)
@@ -126,7 +131,8 @@ class IndexerConfig(Section):
     """If false the KL leaves out the sinks, which are selected anyway and hold most of the teacher's mass."""
 
     def __post_init__(self) -> None:
-        self._require_positive("budget", "block_size", "heads", "query_rank")
+        self._require_positive("budget", "block_size")
+        self._require_width("heads", "query_rank")
         self._require_head_dim("head_dim")
         self._require(self.local_window >= 0, "local_window", "it must not be negative")
         for key in ("budget", "sink_tokens"):
@@ -206,7 +212,7 @@ class MoeConfig(Section):
     def __post_init__(self) -> None:
         self._require(0 <= self.experts <= MAX_EXPERTS, "experts", f"use 0 to {MAX_EXPERTS}")
         if self.experts:
-            self._require_positive("intermediate_size")
+            self._require_width("intermediate_size")
             self._require(0 < self.top_k <= self.experts, "top_k", f"use 1 to the number of experts ({self.experts})")
         else:
             self._require(not self.intermediate_size, "intermediate_size", "set `experts` too, or leave it at 0")
@@ -261,8 +267,9 @@ class ModelConfig(Section):
     moe: MoeConfig = field(default_factory=MoeConfig)
 
     def __post_init__(self) -> None:
-        self._require_positive("vocab_size", "hidden_size", "intermediate_size", "rms_norm_eps", "initializer_range")
-        self._require_positive("num_attention_heads", "num_key_value_heads")
+        self._require_width("vocab_size", "hidden_size", "intermediate_size")
+        self._require_width("num_attention_heads", "num_key_value_heads")
+        self._require_positive("rms_norm_eps", "initializer_range")
         self._require(0 < self.num_hidden_layers <= MAX_LAYERS, "num_hidden_layers", f"use 1 to {MAX_LAYERS}")
         key = "max_position_embeddings"
         self._require(0 < self.max_position_embeddings <= MAX_POSITIONS, key, f"use 1 to {MAX_POSITIONS}")

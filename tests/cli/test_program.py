@@ -79,13 +79,16 @@ def test_text_that_the_terminal_cannot_show_is_escaped(program, monkeypatch, tmp
     assert terminal.buffer.getvalue().startswith(rb"caf\xe9: 2 tokens")
 
 
-def test_running_out_of_gpu_memory_is_one_line_and_other_faults_keep_their_traceback(capsys, monkeypatch):
+def test_running_out_of_memory_is_one_line_and_other_faults_keep_their_traceback(capsys, monkeypatch):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     with pytest.raises(SystemExit), mistakes.without_traceback():
         raise torch.OutOfMemoryError(
             "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has 1 GiB free. Of the. See"
         )
     assert "2.00 GiB. GPU 0 has 1 GiB free. Use more ranks" in capsys.readouterr().err
+    with pytest.raises(SystemExit), mistakes.without_traceback():
+        torch.empty(2**58)
+    assert "out of host memory, on asking for 1,073,741,824.0 GiB" in capsys.readouterr().err
     with pytest.raises(RuntimeError, match="shapes"), mistakes.without_traceback():
         raise RuntimeError("shapes differ")
 
