@@ -20,7 +20,7 @@ from sksa_train.data.mixture_list import read_mixture_list
 from sksa_train.data.records import read_texts
 from sksa_train.data.tokenizer import Encoder
 from sksa_train.errors import UserError
-from sksa_train.hf.quantization_report import Sample
+from sksa_train.hf.quantization_report import RANDOM_IDS, Sample
 from sksa_train.hf.quantize import Samples
 from sksa_train.hf.sources import CheckpointSource, Source
 from sksa_train.hf.verify import sample_length
@@ -53,8 +53,9 @@ def choose_samples(
         ends = [len(text.tokens) - -(-len(text.tokens) // 4) for text in texts]
         held_out = [Text(f"the end of {x.origin}", x.tokens[n:], x.weight) for x, n in zip(texts, ends, strict=True)]
         texts = [text._replace(tokens=text.tokens[:n]) for text, n in zip(texts, ends, strict=True)]
-    if tokenizer is None and not texts:
-        note("there is no tokenizer, so random tokens stand in for text; --tokenizer or --calibration gives real text")
+    if tokenizer is None and (not texts or _count(held_out) < length):
+        missing = "text to measure on" if texts else "text"
+        note(f"there is no tokenizer, so random tokens stand in for {missing}; give --tokenizer, or more --calibration")
     if _count(held_out) < length:
         held_out = [reader.builtin(BUILTIN[1])]
     count, width = _CALIBRATION_SHAPE
@@ -89,14 +90,15 @@ class _Reader:
     def prepared(self, data: Dataset, weight: float = 1.0) -> list[Text]:
         data.check(self.vocab_size, tokenizer=self.tokenizer)
         # A mixture can have thousands of corpora, and each that is mapped holds a file descriptor.
-        corpora, shares = list(data.shares), list(map(float, data.shares.values()))
-        dealt = np.bincount(_deal(shares, _FILES), minlength=len(corpora))
-        return [Text(x.prefix, x.tokens, weight * n / _FILES) for x, n in zip(corpora, dealt, strict=True) if n]
+        shares = list(map(float, data.shares.values()))
+        dealt = _deal(shares, [x.n_tokens for x in data.shares], _FILES, _HELD_OUT_LENGTHS[0])
+        parts = zip(data.shares, np.maximum(shares, dealt / dealt.sum()), dealt, strict=True)
+        return [Text(corpus.prefix, corpus.tokens, weight * share) for corpus, share, n in parts if n]
 
     def builtin(self, name: str, weight: float = 1.0) -> Text:
         if self.tokenizer is None:
             generator = np.random.default_rng(BUILTIN.index(name))
-            return Text("random ids", generator.integers(self.vocab_size, size=_HELD_OUT_LENGTHS[1]), weight)
+            return Text(RANDOM_IDS, generator.integers(self.vocab_size, size=_HELD_OUT_LENGTHS[1]), weight)
         return self._files(name, find_inputs(builtin_files(name), format="text"))._replace(weight=weight)
 
     def _files(self, origin: str, files: Sequence[InputFile]) -> Text:
@@ -127,14 +129,13 @@ class _Reader:
 
     def sample(self, texts: Sequence[Text], count: int, length: int) -> Sample:
         """Up to `count` rows, shared by weight and spread evenly over each text. No token is taken twice."""
-        dealt = np.bincount(_deal([text.weight for text in texts], count), minlength=len(texts))
-        if any(len(text.tokens) < n * length for text, n in zip(texts, dealt, strict=True)):
-            dealt = dealt.clip(min=1)  # a short text's share goes to the others
+        dealt = _deal([text.weight for text in texts], [len(text.tokens) for text in texts], count, length)
         stretches, origins = [], []
         for text, n in zip(texts, dealt.tolist(), strict=True):
-            n = min(n, -(-len(text.tokens) // length))
             stretches += [text.tokens[i * max(length, len(text.tokens) // n) :][:length] for i in range(n)]
             origins += [text.origin] * (n > 0)
+        if sum(map(len, stretches)) > count * length:
+            stretches.sort(key=len)  # so that the surplus is cut from a whole one
         tokens = np.concatenate([x.astype(np.int64) for x in stretches])[: count * length]
         if not 0 <= tokens.min() <= tokens.max() < self.vocab_size:
             raise UserError(f"{', '.join(origins)}: some ids are outside the model's vocabulary of {self.vocab_size}")
@@ -147,9 +148,14 @@ class _Reader:
         return Sample(torch.from_numpy(ids), ", ".join(origins))
 
 
-def _deal(weights: Sequence[float], count: int) -> np.ndarray:
-    """Whose each of `count` turns is."""
-    return np.searchsorted(np.cumsum(weights) / sum(weights), (np.arange(count) + 0.5) / count)
+def _deal(weights: Sequence[float], sizes: Sequence[int], count: int, length: int) -> np.ndarray:
+    """How many stretches each text gives towards `count` of `length` tokens. Others make up for a short one."""
+    dealt, most = np.zeros(len(sizes), int), -(-np.array(sizes) // length)
+    while (left := count - np.minimum(dealt * length, sizes).sum() // length) > 0 and (dealt < most).any():
+        ends = np.cumsum(np.where(dealt < most, weights, 0))
+        turns = np.searchsorted(ends / ends[-1], (np.arange(left) + 0.5) / left)
+        dealt = np.minimum(dealt + np.bincount(turns, minlength=len(sizes)), most)
+    return dealt
 
 
 def _spread_order(count: int) -> np.ndarray:

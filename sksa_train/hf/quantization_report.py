@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+RANDOM_IDS = "random ids"  # the origin of a sample that is no text
 _LISTED_EXPERTS = 8
 
 
@@ -14,7 +15,8 @@ class Sample(NamedTuple):
     origin: str
 
     def describe(self, with_origin: bool) -> str:
-        return f"{len(self.ids)} x {self.ids.shape[1]} tokens" + f" of {self.origin}" * with_origin
+        origin = f" of {self.origin}" if with_origin or self.origin == RANDOM_IDS else ""
+        return f"{len(self.ids)} x {self.ids.shape[1]} tokens{origin}"
 
 
 class Changed(NamedTuple):

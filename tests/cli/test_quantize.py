@@ -20,6 +20,7 @@ from sksa_train.evaluate import calibration_text
 from sksa_train.evaluate.calibration_text import choose_samples
 from sksa_train.evaluate.report import Settings, evaluate
 from sksa_train.hf.sources import open_source
+from tests.data.corpora import train_tokenizer
 from tests.hf.models import ModelSource, random_model
 from tests.hf.test_moe import save_moe
 from tests.train.jobs import train_here
@@ -79,6 +80,33 @@ def test_measured_text_is_not_calibrated_on_and_makes_indexers_choose(tmp_path):
     assert len(both.unique()) == len(both)
 
 
+@pytest.mark.parametrize("short", [[300], [100], [40] * 7, [700] * 30])
+@pytest.mark.parametrize("listed", [False, True])
+def test_short_texts_do_not_shrink_the_samples(short, listed, tmp_path):
+    source, names = ModelSource(random_model(max_position_embeddings=1024)), []
+    for token, length in enumerate([200_000, *short]):
+        names.append(tmp_path / f"corpus_{token}")
+        write_constant(names[-1], token, length)
+    (tmp_path / "list.txt").write_text("".join(f"{1 if n else 0.02} {name}\n" for n, name in enumerate(names)))
+    calibration, held_out, notes = chosen(source, *([tmp_path / "list.txt"] if listed else names))
+    assert (calibration.ids.shape, held_out.ids.shape, notes) == ((16, 512), (4, 1024), [])
+    assert len(calibration.ids.unique()) > min(len(short), 12)
+
+
+def test_every_row_opens_with_the_bos_that_training_adds(tmp_path):
+    tokenizer = train_tokenizer("one two three", adds_bos=True)
+    write_constant(tmp_path / "corpus", 5, 20_000)
+    source = ModelSource(random_model(vocab_size=len(tokenizer)))
+    for sample in chosen(source, tmp_path / "corpus", tokenizer=tokenizer)[:2]:
+        assert (sample.ids[:, 0] == tokenizer.bos_token_id).all() and (sample.ids[:, 1:] == 5).all()
+
+
+def test_measuring_on_random_tokens_is_never_silent(tmp_path):
+    write_constant(tmp_path / "corpus", 5, 700)
+    calibration, held_out, (note,) = chosen(ModelSource(random_model()), tmp_path / "corpus", tokenizer=None)
+    assert (calibration.ids == 5).all() and held_out.origin == "random ids" and "text to measure on" in note
+
+
 def test_named_text_is_read_in_every_form_that_prepare_takes(tmp_path):
     source, text = ModelSource(random_model()), "Grüße aus dem Süden.\n" * 29 + "Ende"
     (tmp_path / "folder").mkdir()
@@ -123,6 +151,7 @@ def test_a_model_without_a_tokenizer_is_quantised_on_random_tokens(tmp_path, few
     model.save_pretrained(tmp_path / "in")
     result = command("export", tmp_path / "in", tmp_path / "out", "--quantize", "w8a8")
     assert "random tokens stand in" in result.stderr and "transformers: yes, with trust_remote_code" in result.stdout
+    assert re.search("measured on: .* of random ids", (tmp_path / "out/README.md").read_text())
     assert re.search(r"selected experts changed: \d+ of 512 ", result.stdout)
     plain = command("export", tmp_path / "in", tmp_path / "plain", "--quantize", "w8a8", "--no-smooth")
     assert "smoothing: none" in plain.stdout

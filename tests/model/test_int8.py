@@ -43,14 +43,14 @@ class Int8Reference(Reference):
         return torch.einsum("te,tei,ehi->th", weights, rounded_to_int8(F.silu(gate) * up), down)
 
 
-def assert_agree_on_some_text(found, expected, length=34):
+def assert_agree_on_half_of_the_texts(found, expected, length=34):
     """About one text in five has a value so near a tie that the last bit decides it, and then all that follows."""
     errors = []
     for seed in range(8):
         tokens = torch.randint(50, (1, length), generator=torch.Generator().manual_seed(seed))
         with torch.no_grad():
             errors.append(float((found(tokens).cpu() - expected(tokens)).abs().max()))
-        if errors[-1] < 3e-5:
+        if sum(error < 3e-5 for error in errors) == 4:
             return
     pytest.fail(f"the logits differ by {errors}")
 
@@ -58,7 +58,9 @@ def assert_agree_on_some_text(found, expected, length=34):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_match_the_reference(name):
     model = int8_model(CONFIGS[name])
-    assert_agree_on_some_text(lambda x: model(x).logits[0], lambda x: Int8Reference(model)(x[0].tolist(), True)[0])
+    assert_agree_on_half_of_the_texts(
+        lambda x: model(x).logits[0], lambda x: Int8Reference(model)(x[0].tolist(), True)[0]
+    )
 
 
 def test_only_projections_and_experts_are_int8():
@@ -84,7 +86,7 @@ def test_decoding_matches_one_pass(name):
         cache = Cache()
         return torch.cat([model(piece, cache=cache).logits for piece in tokens.split([21, *[1] * 13], 1)], 1)
 
-    assert_agree_on_some_text(in_steps, lambda x: model(x).logits)
+    assert_agree_on_half_of_the_texts(in_steps, lambda x: model(x).logits)
 
 
 @pytest.mark.parametrize("cast", [lambda x: x.to(torch.bfloat16), lambda x: x.half(), lambda x: x.type(torch.half)])
@@ -113,7 +115,7 @@ def test_the_kernels_match_their_twins_in_a_whole_model(backend, device):
     config = replace(CONFIGS["own summary projections"], num_hidden_layers=2, layers=("cksa", "sksa"))
     config = replace(config, moe=MoeConfig(experts=3, intermediate_size=12, layers=(1, 0)))
     model, twin = int8_model(config).to(device), int8_model(config)
-    assert_agree_on_some_text(lambda x: model(x.to(device), backend=backend).logits, lambda x: twin(x).logits)
+    assert_agree_on_half_of_the_texts(lambda x: model(x.to(device), backend=backend).logits, lambda x: twin(x).logits)
 
 
 def test_on_a_device_each_input_is_rounded_once_and_nothing_waits():

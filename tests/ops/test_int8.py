@@ -134,14 +134,14 @@ def assert_exact_on_this_processor():
         assert torch.equal(int8_torch.integer_product(a, b).long(), a.long() @ b.long().T)
 
 
-@pytest.mark.parametrize("instructions", [True, False], ids=["as found", "no int8 instructions"])
+@pytest.mark.parametrize("instructions", [True, False], ids=["_int_mm", "fp32"])
 def test_sums_are_exact_on_a_cpu_even_under_autocast(instructions, monkeypatch):
-    if not instructions:
-        monkeypatch.setattr(int8_torch, "_has_int8_instructions", lambda: False)
+    monkeypatch.setattr(int8_torch, "_has_int8_instructions", lambda: instructions)
     with torch.autocast("cpu"):
         assert_exact_on_this_processor()
 
 
+@pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="without VNNI, oneDNN's int8 product is never used")
 def test_sums_are_exact_when_onednn_is_held_to_avx2():
     """There its int8 product saturates. The limit is read once per process."""
     code = "from tests.ops.test_int8 import assert_exact_on_this_processor as check; check()"
