@@ -10,6 +10,7 @@ from sksa_train.cli.app import app
 from sksa_train.data import mixture_list, records
 from sksa_train.model import config, patterns
 from sksa_train.train import recipe_file
+from sksa_train.train.recipe import MAX_STAGES
 from sksa_train.train.recipe_file import load_recipe
 from tests.manual import DOCS, PAGES, blocks, commands
 
@@ -60,6 +61,7 @@ def test_commands_have_real_options_recipes_and_keys(page):
     [
         ("A recipe file", [recipe_file.MAX_BYTES >> 10, recipe_file.MAX_DEPTH, recipe_file.MAX_NODES]),
         ("`extends`", [recipe_file.MAX_FILES]),
+        ("Stages", [MAX_STAGES]),
         ("A layer pattern", [patterns.MAX_PATTERN_CHARACTERS, patterns.MAX_NESTING, patterns.MAX_LAYERS]),
         ("A vocabulary", [config.MAX_WIDTH]),
         ("Experts", [config.MAX_EXPERTS]),

@@ -37,6 +37,10 @@ def _program(
     """Turn a dense language model into one with learned sparse attention, train it and export it."""
     # Under a launcher every rank would write the same files. Some schedulers set RANK alone, for a whole node.
     if context.invoked_subcommand in _ONE_PROCESS and "LOCAL_RANK" in os.environ and os.getenv("RANK", "0") != "0":
+        if os.environ["RANK"] == "1":
+            typer.echo(
+                f"only rank 0 runs `{context.invoked_subcommand}`; to run one on each rank, unset LOCAL_RANK", err=True
+            )
         raise typer.Exit
 
 

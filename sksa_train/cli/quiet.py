@@ -6,10 +6,10 @@ import warnings
 
 # By logger. Their other lines, such as that a rank had to be killed, still show.
 _ROUTINE = {
-    "torch.utils.cpp_extension": ("No CUDA runtime is found",),
-    "torch.distributed.run": ("Setting OMP_NUM_THREADS",),
-    "torch.distributed.elastic.agent.server.api": ("death signal, shutting down",),
-    "torch.distributed.elastic.multiprocessing.api": ("closing signal", "failed (exitcode"),
+    "torch.utils.cpp_extension": "No CUDA runtime is found",
+    "torch.distributed.run": "Setting OMP_NUM_THREADS",
+    "torch.distributed.elastic.agent.server.api": "death signal, shutting down",
+    "torch.distributed.elastic.multiprocessing.api": "closing signal",
 }
 
 
@@ -19,9 +19,9 @@ def quieten_libraries() -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    for name in _ROUTINE:
-        logging.getLogger(name).addFilter(_is_news)
+    for logger, phrase in _ROUTINE.items():
+        hide_lines(logger, phrase)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    return not any(phrase in str(record.msg) for phrase in _ROUTINE[record.name])
+def hide_lines(logger: str, phrase: str) -> None:
+    logging.getLogger(logger).addFilter(lambda record: phrase not in str(record.msg))

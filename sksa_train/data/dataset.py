@@ -23,10 +23,8 @@ class Dataset:
             inside = next((str(file.with_suffix("")) for file in sorted(Path(path).glob("*.bin"))), None)
             fix = f"name a corpus in it, such as {inside}" if inside else "run `sksa-train prepare` on it first"
             raise UserError(f"{path} is a folder; {fix}")
-        if self.is_list and is_records(Path(path)):
-            raise UserError(f"{path} is text, not tokens; run `sksa-train prepare` on it first, and name its --output")
         weights: dict[str, Fraction] = {}
-        for prefix, weight in read_mixture_list(Path(path)) if self.is_list else [(path, 1.0)]:
+        for prefix, weight in _read_list(Path(path)) if self.is_list else [(path, 1.0)]:
             # Listed twice is still one corpus, so that an epoch has each document once.
             weights[as_prefix(prefix)] = weights.get(as_prefix(prefix), 0) + Fraction(weight)
         total = sum(weights.values())
@@ -51,6 +49,15 @@ class Dataset:
                     f"{corpus.prefix} has {corpus.n_tokens} tokens, fewer than one sample of {seq_len}; "
                     "add text, or lower seq_len"
                 )
+
+
+def _read_list(path: Path) -> list[tuple[str, float]]:
+    try:
+        return read_mixture_list(path)
+    except UserError:
+        if not is_records(path):
+            raise
+    raise UserError(f"{path} is text, not tokens; run `sksa-train prepare` on it first, and name its --output")
 
 
 def blend(datasets: Iterable[tuple[Dataset, float]]) -> dict[Corpus, Fraction]:

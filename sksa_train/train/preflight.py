@@ -70,7 +70,7 @@ def _check_against_init(job: Job, tokenizer: Any) -> None:
     if vocabulary_hash(own, own.vocab_size) != vocabulary_hash(tokenizer, own.vocab_size):
         raise UserError(
             f"tokenizer is {job.recipe.tokenizer}, whose vocabulary is not the one that {job.recipe.init} was trained "
-            "with; remove `tokenizer` to use that model's own"
+            "with; remove `tokenizer` to use that model's own, or swap it on purpose with `export --tokenizer`"
         )
 
 

@@ -47,7 +47,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
 class _Loader(yaml.SafeLoader):
     """Refuses duplicate keys, and documents that nest or expand without bound."""
 
-    depth = nodes = 0
+    depth = deepest = nodes = 0
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         """Leaves to the schema what YAML 1.1 would guess at: 010 is not 8, and 1.10 can name a folder."""
@@ -57,20 +57,25 @@ class _Loader(yaml.SafeLoader):
         return self.DEFAULT_SCALAR_TAG if guessed else tag
 
     def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias, before, deepest_outside = self.check_event(yaml.AliasEvent), self.nodes, self.deepest
         self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise yaml.YAMLError(f"it nests deeper than {MAX_DEPTH} levels")
-        is_alias, before = self.check_event(yaml.AliasEvent), self.nodes
+        self._reach(self.depth)
         node: Any = super().compose_node(parent, index)
         if is_alias:
             self.nodes += getattr(node, "size", MAX_NODES)  # no size yet: it contains itself
+            self._reach(self.depth + getattr(node, "height", 0))
         else:
             self.nodes += 1
-            node.size = self.nodes - before
+            node.size, node.height = self.nodes - before, self.deepest - self.depth
         if self.nodes > MAX_NODES:
             raise yaml.YAMLError(f"it holds more than {MAX_NODES} values")
-        self.depth -= 1
+        self.depth, self.deepest = self.depth - 1, max(self.deepest, deepest_outside)
         return node
+
+    def _reach(self, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"it nests deeper than {MAX_DEPTH} levels")
+        self.deepest = depth
 
     def compose_mapping_node(self, anchor: Any) -> Any:
         node, seen = super().compose_mapping_node(anchor), set()
@@ -94,6 +99,8 @@ def _parse(text: str | bytes, where: str) -> Any:
         raise UserError(f"{where} is not Unicode text; save it as UTF-8") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{where}: {error}") from None
+    except (LookupError, AttributeError):  # PyYAML's answer to `!!bool x`
+        raise UserError(f"{where}: a value does not fit its `!!` tag; remove the tag") from None
 
 
 def _find(name: str, folder: Path, is_base: bool) -> Path:

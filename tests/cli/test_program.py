@@ -60,6 +60,8 @@ def program(monkeypatch, capsys, tmp_path):
         ("launch train smoke --ranks 2", 1, "--ranks is an option of `launch`; put it before `train`"),
         ("generate x --prompt-file ~typo/a.txt", 1, "for your own, write ~/"),
         ("launch --nodes 2 train smoke", 1, "add --head"),
+        ("launch --head 127.0.0.1:29500 train smoke", 1, "say how many with --nodes"),
+        ("launch --nodes 2 --head 127.0.0.1:abc train smoke", 1, "use HOST:PORT"),
     ],
 )
 def test_a_mistake_gets_one_line(program, line, status, message):

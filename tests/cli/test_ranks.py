@@ -94,12 +94,15 @@ def test_all_ranks_find_the_same_mistake_and_the_run_is_untouched(launched):
 
 def test_a_mistake_that_one_rank_finds_late_is_one_line_too(launched):
     folder, result = launched
-    assert re.fullmatch(r"error: late holds the token id 999.*\n", (folder / "err1").read_text())
+    assert re.fullmatch(
+        r"(only rank 0 runs .*\n){3}error: late holds the token id 999.*\n", (folder / "err1").read_text()
+    )
     assert result.returncode == 1 and REPORTED in result.stderr
 
 
 def test_launch_adds_nothing_to_the_one_line():
     command = [sys.executable, "-m", "sksa_train", "launch", "--ranks", "2", "generate", "x", "--prompt-file", "$$a"]
+    command += ["--tokenizer", "--head=a value, not an option"]
     result = run(["env", "-u", "OMP_NUM_THREADS", *command], check=False)
     assert (result.returncode, result.stdout) == (1, "")
     assert re.fullmatch(r"error: cannot read \$\$a as UTF-8 text .*\n", result.stderr)

@@ -16,6 +16,12 @@ def read(folder, content):
     return read_mixture_list(folder / "list")
 
 
+def test_a_list_may_be_named_like_records(tmp_path):
+    write_flat(tmp_path / "books", [1, 2, 3])
+    (tmp_path / "mix.jsonl").write_text(json.dumps([1, str(tmp_path / "books")]))
+    assert [corpus.n_tokens for corpus in Dataset(str(tmp_path / "mix.jsonl")).shares] == [3]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_every_way_to_write_a_list_gives_its_entries(tmp_path, seed):
     rng = np.random.default_rng(seed)

@@ -46,6 +46,21 @@ def test_two_nodes_check_a_recipe_and_leave_its_run_alone(tmp_path):
     assert 0.5 * longest < expected < longest
 
 
+def test_a_node_that_waits_in_vain_says_where():
+    head = f"127.0.0.1:{free_port()}"
+    cluster = {"NODES": "2", "RANKS_PER_NODE": "1", "HEAD": head, "PET_LOCAL_ADDR": "127.0.0.1"}
+    command = [ROOT / "launch/torchrun.sh", "train", "smoke"]
+    result = run(command, check=False, PET_RDZV_CONF="join_timeout=1", **cluster, **ON_LOOPBACK)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith(f"error: the nodes did not meet at {head}")
+
+
+def test_a_failure_that_leads_to_a_restart_is_logged():
+    command = [ROOT / "launch/torchrun.sh", "generate", "x", "--prompt-file", "absent"]
+    result = run(command, check=False, RANKS_PER_NODE="1", RESTARTS="1", **ON_LOOPBACK)
+    assert result.stderr.count("failed (exitcode: 1) local_rank: 0") == 2
+
+
 def test_deepspeed_launcher_trains_from_a_hostfile(tmp_path):
     (tmp_path / "hosts").write_text("localhost slots=2\n")
     options = f"--no_ssh_check --master_addr 127.0.0.1 --master_port {free_port()}"

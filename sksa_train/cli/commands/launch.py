@@ -2,11 +2,13 @@
 
 import os
 import signal
+from itertools import pairwise
 from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
 from sksa_train.cli.mistakes import REPORTED
+from sksa_train.cli.quiet import hide_lines
 from sksa_train.errors import UserError
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # options after the command are the command's
@@ -24,16 +26,27 @@ def launch(
 ) -> None:
     """Run another command on several ranks, through torchrun."""
     own = {option for parameter in context.command.params for option in parameter.opts if option.startswith("--")}
-    if late := own & {word.partition("=")[0] for word in command}:
+    # The word after an option is its value, such as a prompt.
+    if late := own & {word.partition("=")[0] for before, word in pairwise(command) if not before.startswith("--")}:
         raise UserError(f"{min(late)} is an option of `launch`; put it before `{command[0]}`")
     if nodes > 1 and not head:
         raise UserError(f"{nodes} nodes need a place to meet; add --head with HOST:PORT of one of them")
+    if head and nodes == 1:
+        raise UserError("--head is where several nodes meet; say how many with --nodes")
 
     import torch
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
+    from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
+    try:
+        parse_rendezvous_endpoint(head, 0)
+    except ValueError:
+        raise UserError(f"--head is {head}; use HOST:PORT, such as node0:29500") from None
+    if not restarts:  # this line is all that tells of a failure that is followed by a restart
+        hide_lines("torch.distributed.elastic.multiprocessing.api", "failed (exitcode")
     if not (ranks := ranks or torch.cuda.device_count()):
         raise UserError("there is no GPU here; to run on CPUs, give the number of ranks with --ranks")
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(save_seconds)  # its 30 s would end in the middle of a large save
@@ -49,6 +62,11 @@ def launch(
         run.run(arguments)
     except SignalException as stop:
         raise Exit(128 + stop.sigval) from None
+    except RendezvousError as error:
+        raise UserError(
+            f"the nodes did not meet at {options['rdzv-endpoint']}, or lost touch ({error.__cause__ or error}); "
+            "each must run with the same --nodes, --head and --job-id, and reach that port"
+        ) from None
     except ChildFailedError as error:
         if reported := [failure for failure in error.failures.values() if failure.message == REPORTED]:
             raise Exit(max(1, *(failure.exitcode for failure in reported))) from None
