@@ -47,7 +47,7 @@ def steps(job, rank=0, n_ranks=1):
 
 
 def contents(*batches):
-    return sorted([part.tolist() for part in pack] for batch in batches for pack in batch.packs)
+    return sorted([np.asarray(part).tolist() for part in pack] for batch in batches for pack in batch.packs)
 
 
 @pytest.mark.parametrize("data", [{}, {"train": "mix.txt"}, {"mask_documents": False}], ids=str)

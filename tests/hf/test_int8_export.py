@@ -84,6 +84,8 @@ def test_the_ignore_list_names_exactly_the_projections_that_are_not_int8(name, e
 @pytest.mark.parametrize("name", ["Llama", "Qwen3"])
 def test_compressed_tensors_loads_a_dense_export(name, exports, monkeypatch):
     pytest.importorskip("compressed_tensors")
+    # Its loader fails beside a process group, which an earlier test's training leaves in this process.
+    monkeypatch.setattr("compressed_tensors.distributed.utils._force_single_threaded", True)
     folder = exports[name][1]
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()) and type(theirs).__name__ == f"{name}ForCausalLM"
