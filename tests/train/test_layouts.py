@@ -29,6 +29,7 @@ VARIANTS = {
     "clipped": ["optimizer.clip=0.01", "stages.sparse.indexer_lr=0.07"],
     "tied": [
         "model.tie_word_embeddings=true",
+        "seed=1",  # with 0, an index score is within 1e-6 of the ReLU's kink, and rounding decides its gradient
         # Unlogged steps skip the head and the diagnostics, so ZeRO-3 sees another order of modules.
         "log.every=100",
         "stages.warmup.steps=3",
