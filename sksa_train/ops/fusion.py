@@ -24,6 +24,10 @@ def set_fusion(enabled: bool) -> None:
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _VARIANTS)
 
 
+def is_fusing() -> bool:
+    return _enabled
+
+
 def fused(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     """For a function whose tensors, weight vectors aside, have rows as their first dimension."""
     # Only the number of rows is dynamic: a new packing must not recompile, and known widths make faster kernels.

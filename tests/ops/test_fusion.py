@@ -1,11 +1,15 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from sksa_train.model.config import MoeConfig
 from sksa_train.ops.fusion import set_fusion
 from tests.model.test_decoder import BASE, random_model, random_tokens, run_pack
+
+LAST_LAYER = (*[0] * (BASE.num_hidden_layers - 1), 1)
 
 
 @pytest.fixture
@@ -18,7 +22,7 @@ def traced(monkeypatch):
 
 def gradients(lengths, fuse):
     set_fusion(fuse)
-    model = random_model(BASE)
+    model = random_model(replace(BASE, moe=MoeConfig(experts=4, intermediate_size=12, layers=LAST_LAYER)))
     result, kl, _ = run_pack(model, random_tokens()[: sum(lengths)], lengths, recompute=True)
     (result.weighted + kl[1]).backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
