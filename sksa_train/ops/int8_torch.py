@@ -1,6 +1,6 @@
 """The int8 operators in PyTorch. Sums of products are exact, on every processor."""
 
-from functools import cache
+from functools import cache, reduce
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,8 @@ STEPS, STEPS_AND_A_HAIR = 127.5, 127.5 + 2**-15
 # Below the first, a peak has no finite inverse. The second gives such a row fp32's epsilon as its scale.
 LEAST_PEAK, ZERO_ROW_PEAK = 1e-30, STEPS * 2**-23
 _EXACT_TERMS = 1024  # this many products of up to 2^14 add up exactly in fp32
-_CACHED_WEIGHTS = 2**17  # widened to fp32, they stay in a core's cache
+_CACHED_WEIGHTS = 2**18  # widened to fp32, they stay in the cache
+_FEW_ROWS = 128  # up to here, MKL is faster at writing the transposed result
 
 
 def quantize_rows(x: Tensor) -> Rounded:
@@ -50,7 +51,7 @@ def _has_int8_instructions() -> bool:
 
 
 def integer_product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b.T of int8 matrices, in int32."""
+    """a @ b.T of int8 matrices: in int32, or in fp32 where that is exact."""
     # Given any other strides, even on a dimension of one, `_int_mm` may return garbage.
     dense = a.stride() == b.stride() == (a.shape[1], 1) != (1, 1)
     if dense and a.is_cpu and torch.backends.mkldnn.enabled and _has_int8_instructions():
@@ -60,13 +61,16 @@ def integer_product(a: Tensor, b: Tensor) -> Tensor:
 
 def _product_in_fp32(a: Tensor, b: Tensor) -> Tensor:
     """Widens a block of the weights at a time: for few rows, one that is multiplied while still cached."""
-    total = a.new_zeros(len(a), len(b), dtype=torch.int32)
-    for terms, weights in zip(a.float().split(_EXACT_TERMS, 1), b.split(_EXACT_TERMS, 1), strict=True):
-        step = _CACHED_WEIGHTS * max(torch.get_num_threads(), len(a) // 8) // terms.shape[1]
-        for block, sums in zip(weights.split(step), total.split(step, 1), strict=True):
-            # Autocast leaves a product with `out` alone.
-            sums += torch.mm(terms, block.float().T, out=terms.new_empty(sums.shape)).int()
-    return total
+    if a.shape[1] > _EXACT_TERMS:
+        parts = zip(a.split(_EXACT_TERMS, 1), b.split(_EXACT_TERMS, 1), strict=True)
+        return reduce(Tensor.add_, (_product_in_fp32(*part).int() for part in parts))
+    terms, few = a.float(), len(a) <= _FEW_ROWS
+    sums = terms.new_empty(len(b), len(a)).T if few else terms.new_empty(len(a), len(b))
+    step = _CACHED_WEIGHTS * max(1, len(a) // 4) // a.shape[1]
+    for start in range(0, len(b), step):
+        # Autocast leaves a product with `out` alone.
+        torch.mm(terms, b[start : start + step].float().T, out=sums[:, start : start + step])
+    return sums.contiguous()
 
 
 def product(x: Rounded, weight: Rounded, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

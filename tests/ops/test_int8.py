@@ -115,7 +115,7 @@ def test_no_rows_give_no_rows(kernels, device):
 def cancelling_operands(n_rows):
     """Sums climb far past 2^24 and come back. Pairs of these products overflow int16."""
     generator = torch.Generator().manual_seed(0)
-    a, b = (torch.randint(100, 128, (n, 6000), generator=generator, dtype=torch.int8) for n in (n_rows, 150))
+    a, b = (torch.randint(100, 128, (n, 6000), generator=generator, dtype=torch.int8) for n in (n_rows, 300))
     b[:, 3000:] *= -1
     a[0, :1500], b[0, :1500] = -128, -128
     return a, b
@@ -129,7 +129,7 @@ def test_sums_are_exact(n_rows, kernels, device):
 
 
 def assert_exact_on_this_processor():
-    for n_rows in (1, 40):
+    for n_rows in (1, 3, 40, 130):
         a, b = cancelling_operands(n_rows)
         assert torch.equal(int8_torch.integer_product(a, b).long(), a.long() @ b.long().T)
 
