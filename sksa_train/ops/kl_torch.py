@@ -24,11 +24,13 @@ def _batches(
         start, counts = candidate_hull(candidates, _DENSE_TILE)
         lo = tiled(candidates.origin, _DENSE_TILE)[..., None]
         hi = lo + tiled(candidates.counts, _DENSE_TILE)[..., None]
-        for index, (first, count) in enumerate(zip(start.tolist(), counts.tolist(), strict=True)):
-            if count:
-                blocks = torch.arange(first, min(n_blocks, first + round_up(count, 64)))[None]
-                mask = torch.where((blocks >= lo[index]) & (blocks < hi[index]), 0.0, -torch.inf)
-                yield slice(index * _DENSE_TILE, (index + 1) * _DENSE_TILE), blocks, mask[None].to(dtype)
+        for part in tile_batches(counts.tolist(), _BATCH_KEYS // 2 // candidates.block_size):
+            if count := int(counts[part].max()):
+                # oneDNN builds a kernel for each shape, so a lone tile's widths are few.
+                blocks = start[part, None] + torch.arange(round_up(count, 64) if len(lo[part]) == 1 else count)
+                mask = torch.where((blocks[:, None] >= lo[part]) & (blocks[:, None] < hi[part]), 0.0, -torch.inf)
+                rows = slice(part.start * _DENSE_TILE, part.stop * _DENSE_TILE)
+                yield rows, blocks.clamp(max=n_blocks - 1), mask.to(dtype)
         return
     unions = selected_unions(Selection(routes, candidates), _SPARSE_TILE, n_blocks)
     assert unions.slots is not None
