@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -25,11 +25,16 @@ def _ours(q: Tensor, k: Tensor, v: Tensor, index_q: Tensor, index_k: Tensor, w: 
     return indices[:, 0], out, dsa_kl_loss(q, k, *flat, indices, ends, ends)
 
 
+def megatron_index_scores(dsa: ModuleType) -> Callable[..., Tensor]:
+    """A method in Megatron-Core 0.16, and a function in 0.19."""
+    return getattr(dsa, "_compute_index_scores", None) or partial(dsa.DSAIndexer._compute_index_scores, None)
+
+
 def _megatron(*inputs: Tensor) -> Result:
     from megatron.core.transformer.experimental_attention_variant import dsa
 
     q, k, v, index_q, index_k, w = (x[:, None] for x in inputs)
-    scores = dsa.DSAIndexer._compute_index_scores(None, index_q, w, index_k)
+    scores = megatron_index_scores(dsa)(index_q, w, index_k)
     scores = scores + torch.full(scores.shape[1:], -torch.inf).triu_(1)
     top = scores.topk(TOP_K).indices
     out = dsa.unfused_dsa_fn(q, k, v, top, DIM**-0.5)

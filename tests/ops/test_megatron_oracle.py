@@ -6,6 +6,7 @@ import pytest
 import torch
 from megatron.core.transformer.experimental_attention_variant import dsa
 
+from benchmarks.dsa_pipeline import megatron_index_scores
 from sksa_train.ops import dsa_indexer, dsa_kl_loss, sparse_attention
 
 BATCH, LENGTH, TOP_K = 2, 72, 12
@@ -31,7 +32,7 @@ def test_top_k_attention_and_kl(sparse_loss, backend, device):
     out = sparse_attention(query, key, value, indices, ends, ends, backend=backend)
 
     index_query, index_key, weight = map(sequence_first, inputs)
-    scores = dsa.DSAIndexer._compute_index_scores(None, index_query, weight, index_key[:, :, 0])
+    scores = megatron_index_scores(dsa)(index_query, weight, index_key[:, :, 0])
     scores = scores + torch.full((LENGTH, LENGTH), -torch.inf).triu(1)
     top = scores.topk(TOP_K).indices
     ascending = top.sort().values
