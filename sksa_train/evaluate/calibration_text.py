@@ -53,10 +53,11 @@ def choose_samples(
         ends = [len(text.tokens) - -(-len(text.tokens) // 4) for text in texts]
         held_out = [Text(f"the end of {x.origin}", x.tokens[n:], x.weight) for x, n in zip(texts, ends, strict=True)]
         texts = [text._replace(tokens=text.tokens[:n]) for text, n in zip(texts, ends, strict=True)]
-    if tokenizer is None and (not texts or _count(held_out) < length):
+    lacks_held_out = _count(held_out) < length
+    if tokenizer is None and (not texts or lacks_held_out):
         missing = "text to measure on" if texts else "text"
         note(f"there is no tokenizer, so random tokens stand in for {missing}; give --tokenizer, or more --calibration")
-    if _count(held_out) < length:
+    if lacks_held_out:
         held_out = [reader.builtin(BUILTIN[1])]
     count, width = _CALIBRATION_SHAPE
     calibration = reader.sample(texts or [reader.builtin(BUILTIN[0])], count, min(width, longest)) if smooth else None
@@ -92,6 +93,7 @@ class _Reader:
         # A mixture can have thousands of corpora, and each that is mapped holds a file descriptor.
         shares = list(map(float, data.shares.values()))
         dealt = _deal(shares, [x.n_tokens for x in data.shares], _FILES, _HELD_OUT_LENGTHS[0])
+        # A chosen corpus also stands for those passed over, and a short one keeps its own share.
         parts = zip(data.shares, np.maximum(shares, dealt / dealt.sum()), dealt, strict=True)
         return [Text(corpus.prefix, corpus.tokens, weight * share) for corpus, share, n in parts if n]
 

@@ -18,7 +18,8 @@ from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.evaluate import calibration_text
 from sksa_train.evaluate.calibration_text import choose_samples
-from sksa_train.evaluate.report import Settings, evaluate
+from sksa_train.evaluate.inputs import Settings
+from sksa_train.evaluate.report import evaluate
 from sksa_train.hf.sources import open_source
 from tests.data.corpora import train_tokenizer
 from tests.hf.models import ModelSource, random_model

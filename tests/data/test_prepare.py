@@ -251,9 +251,6 @@ def test_a_damaged_input_gives_a_message_or_a_whole_corpus(name):
 def test_the_program_starts_without_pytorch_and_cleans_up_when_terminated():
     script = """
 import os, signal, sys
-from sksa_train.cli.quiet import quieten_libraries
-
-quieten_libraries()
 from transformers import PreTrainedTokenizerFast
 
 slow = {"torch", "megatron"} - sys.modules.keys()  # transformers 5.17 imports PyTorch for a tokenizer
