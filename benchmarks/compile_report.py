@@ -19,11 +19,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from sksa_train.ops.attention import attend
-from sksa_train.ops.int8 import int8_kernels_for
-from sksa_train.ops.kl import indexer_kl
-from sksa_train.ops.launch import Launch, Settings, default_settings, recording, trying
-from sksa_train.ops.select import select_routes
+from sksa_train.ops.attention.function import attend
+from sksa_train.ops.int8.function import int8_kernels_for
+from sksa_train.ops.kl.function import indexer_kl
+from sksa_train.ops.runtime.launch import Launch, Settings, default_settings, recording, trying
+from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.

@@ -23,9 +23,9 @@ from benchmarks import dsa_pipeline
 from benchmarks.routes import random_indexer, realistic_indexer, teacher_routes
 from benchmarks.timing import best_times, peak_tensor_bytes
 from sksa_train.ops import sparse_attention
-from sksa_train.ops.attention_torch import selection_tile
-from sksa_train.ops.plan import union_factor
-from sksa_train.ops.select import select_routes
+from sksa_train.ops.attention.twin import selection_tile
+from sksa_train.ops.plan.twin import union_factor
+from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Selection
 
 BLOCK, WINDOW, TOP_K = 4, 64, 64

@@ -10,8 +10,8 @@ from torch import Tensor
 from benchmarks.routes import random_indexer, realistic_indexer
 from benchmarks.timing import best_times, peak_tensor_bytes
 from sksa_train.ops import dsa_indexer, dsa_kl_loss, sparse_attention
-from sksa_train.ops.attention_torch import selection_tile
-from sksa_train.ops.plan import union_factor
+from sksa_train.ops.attention.twin import selection_tile
+from sksa_train.ops.plan.twin import union_factor
 from sksa_train.ops.visibility import Candidates, Selection
 
 HEADS, DIM, TOP_K = 8, 64, 256

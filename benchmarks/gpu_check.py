@@ -23,7 +23,7 @@ import triton
 from rich.console import Console
 from rich.table import Table
 
-from sksa_train.ops.launch import TUNED_FOLDER
+from sksa_train.ops.runtime.launch import TUNED_FOLDER
 
 ROOT = Path(__file__).parents[1]
 # Shares of the time. What a part leaves goes to those after it.

@@ -14,7 +14,7 @@ from sksa_train.model.int8 import Int8Parts
 from sksa_train.model.parameters import initial_value
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import View
-from sksa_train.ops.int8 import quantize_rows
+from sksa_train.ops.int8.function import quantize_rows
 from sksa_train.ops.lm_loss import IGNORE
 from sksa_train.train.batches import Counts, Pack
 from sksa_train.train.objective import Objective, Request

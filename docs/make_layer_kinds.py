@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from sksa_train.model.config import DsaConfig, IndexerConfig, SksaConfig
 from sksa_train.model.view import View
 from sksa_train.model.visible import candidates_for, windowed_bounds
-from sksa_train.ops.select import select_routes
+from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Indexer
 
 LENGTH, CHUNK = 96, 4

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.workload import Scale, Workload
-from sksa_train.ops.kl import indexer_kl
-from sksa_train.ops.self_check import TOLERANCE, relative_error
+from sksa_train.ops.kl.function import indexer_kl
+from sksa_train.ops.runtime.self_check import TOLERANCE, relative_error
 from sksa_train.ops.visibility import Candidates, Teacher
 from tests.ops import reference
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.gpu import int8, sweep, table
 from benchmarks.gpu.table import Result, Rows
 from benchmarks.gpu.workload import PUBLISHED, TINY, Scale
-from sksa_train.ops import launch
+from sksa_train.ops.runtime import launch
 
 _TESTS = {
     "offsets past 2^31": ["tests/ops/test_offsets.py"],  # one at a time: each takes much of the memory

@@ -16,7 +16,7 @@ from benchmarks.timing import best_times
 from sksa_train.model.config import ModelConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM, Head
 from sksa_train.model.parts import Parts
-from sksa_train.ops.fusion import set_fusion
+from sksa_train.ops.runtime.fusion import set_fusion
 
 
 def _config(scale: Scale) -> ModelConfig:

@@ -13,9 +13,9 @@ from benchmarks.gpu.checks import check_attention, check_kl
 from benchmarks.gpu.int8 import Pair
 from benchmarks.gpu.table import Result, Rows, teacher_of, warm_times
 from benchmarks.gpu.workload import TINY, Scale, Workload
-from sksa_train.ops.attention_triton import TritonAttention
-from sksa_train.ops.kl import indexer_kl
-from sksa_train.ops.launch import TUNED_VERSION, Settings, architecture, default_settings, trying, tuned_file
+from sksa_train.ops.attention.launcher import TritonAttention
+from sksa_train.ops.kl.function import indexer_kl
+from sksa_train.ops.runtime.launch import TUNED_VERSION, Settings, architecture, default_settings, trying, tuned_file
 
 # Besides the defaults. In order of the kernels' share of a step, in case time runs out.
 CANDIDATES = {

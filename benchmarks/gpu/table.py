@@ -13,10 +13,10 @@ from benchmarks.gpu.checks import check_attention, check_kl, check_selection
 from benchmarks.gpu.workload import Heads, Scale, Workload
 from benchmarks.timing import best_times
 from sksa_train.model.visible import dense_visibility, sparse_visibility
-from sksa_train.ops.attention import attend
-from sksa_train.ops.attention_triton import TritonAttention
-from sksa_train.ops.kl import indexer_kl
-from sksa_train.ops.plan import union_factor
+from sksa_train.ops.attention.function import attend
+from sksa_train.ops.attention.launcher import TritonAttention
+from sksa_train.ops.kl.function import indexer_kl
+from sksa_train.ops.plan.twin import union_factor
 from sksa_train.ops.visibility import Teacher
 
 Result = dict[str, Any]

@@ -11,8 +11,8 @@ from benchmarks.routes import random_indexer, realistic_indexer
 from sksa_train.model.config import SksaConfig
 from sksa_train.model.view import View
 from sksa_train.model.visible import candidates_for, sparse_visibility, windowed_streams, windowed_visibility
-from sksa_train.ops.attention import attend
-from sksa_train.ops.select import select_routes
+from sksa_train.ops.attention.function import attend
+from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Visibility
 
 CHUNK = 8

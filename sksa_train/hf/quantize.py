@@ -15,7 +15,7 @@ from sksa_train.hf.layerwise import Weights, fastest_device, model_on_demand, wa
 from sksa_train.hf.quantization_report import Changed, Report, Sample
 from sksa_train.hf.smoothing import Smoothing, calibrate
 from sksa_train.hf.sources import Source, empty_model, stored_tensors
-from sksa_train.ops.int8 import quantize_rows
+from sksa_train.ops.int8.function import quantize_rows
 
 _LAYER = re.compile(r"model\.layers\.\d+\.")
 _UNCHANGED = 1e-4  # in a token's loss. Smoothing is exact, so this only allows for a device's order of summation

@@ -24,8 +24,8 @@ from sksa_train.model.visible import (
     windowed_streams,
     windowed_visibility,
 )
-from sksa_train.ops.attention import Attended, attend_causally, has_vendor_kernel
-from sksa_train.ops.select import select_routes
+from sksa_train.ops.attention.function import Attended, attend_causally, has_vendor_kernel
+from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Teacher, Visibility
 
 _MSE_CAP = 0.1

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sksa_train.model.store import Store
 from sksa_train.model.view import ALL_TEXT, Runs, Stream, View
-from sksa_train.ops.attention import Attended
-from sksa_train.ops.step import StepAttention
+from sksa_train.ops.attention.function import Attended
+from sksa_train.ops.attention.step import StepAttention
 from sksa_train.ops.visibility import Visibility
 
 _WINDOW_ROOM = 64  # tokens between two slides of a window

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sksa_train.model.passes import Notes
-from sksa_train.ops.fusion import fused, is_fusing
-from sksa_train.ops.grouped import Dispatch, grouped_linear
+from sksa_train.ops.experts.grouped import Dispatch, grouped_linear
+from sksa_train.ops.runtime.fusion import fused, is_fusing
 
 
 @fused

@@ -9,7 +9,7 @@ from sksa_train.model.parts import Parts
 from sksa_train.model.passes import Notes, Pass
 from sksa_train.model.view import View
 from sksa_train.model.visible import candidates_for
-from sksa_train.ops.kl import indexer_kl
+from sksa_train.ops.kl.function import indexer_kl
 from sksa_train.ops.precomputed import LossWithGradients
 from sksa_train.ops.visibility import Indexer, Teacher
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sksa_train.model.parts import Linear, Operand, Parts
 from sksa_train.model.passes import Notes
-from sksa_train.ops.int8 import Int8Kernels, Rounded, int8_kernels_for
+from sksa_train.ops.int8.function import Int8Kernels, Rounded, int8_kernels_for
 
 
 @dataclass

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from sksa_train.model.parts import Operand, Parts
 from sksa_train.model.rope import Angles, rotate
-from sksa_train.ops.fusion import fused
 from sksa_train.ops.rows import rms_norm
+from sksa_train.ops.runtime.fusion import fused
 
 
 @fused

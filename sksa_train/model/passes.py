@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sksa_train.model.view import View
-from sksa_train.ops.attention import Attended
+from sksa_train.ops.attention.function import Attended
 from sksa_train.ops.precomputed import LossWithGradients
 
 

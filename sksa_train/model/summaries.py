@@ -6,7 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from sksa_train.ops.fusion import fused
+from sksa_train.ops.runtime.fusion import fused
 
 
 class Heads(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention import Attended, Exchange, attend
+from sksa_train.ops.attention.function import Attended, Exchange, attend
 from sksa_train.ops.visibility import Visibility
 
 _Value = TypeVar("_Value")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sksa_train.ops.fusion import fused
 from sksa_train.ops.matmul import matmul_nt, matmul_tn
 from sksa_train.ops.precomputed import LossWithGradients
+from sksa_train.ops.runtime.fusion import fused
 
 IGNORE = -100  # the label of a row that has no target
 _SLAB_LOGITS = {"cpu": 2**26}

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention import attend
-from sksa_train.ops.kl import indexer_kl
-from sksa_train.ops.select import select_routes
+from sksa_train.ops.attention.function import attend
+from sksa_train.ops.kl.function import indexer_kl
+from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 
 MAX_HEAD_DIM = 256

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from sksa_train.ops.fusion import fused
+from sksa_train.ops.runtime.fusion import fused
 
 
 @fused

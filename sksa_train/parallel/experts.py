@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sksa_train.model.experts import Experts
 from sksa_train.model.passes import Notes
-from sksa_train.ops.grouped import Dispatch, LinearMap
+from sksa_train.ops.experts.grouped import Dispatch, LinearMap
 
 
 class ShardedExperts(Experts):

@@ -16,7 +16,7 @@ from sksa_train.model.cache import Cache, CachedView, Owners
 from sksa_train.model.decoder import Decoder
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import ALL_TEXT, Runs, Stream, View
-from sksa_train.ops.attention import Attended, attend
+from sksa_train.ops.attention.function import Attended, attend
 from sksa_train.ops.visibility import Candidates, Selection, Visibility
 from sksa_train.parallel.sharded_view import Gather, ShardedView
 

@@ -7,7 +7,7 @@ import torch
 
 from sksa_train.errors import UserError
 from sksa_train.model.config import ModelConfig
-from sksa_train.ops.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
+from sksa_train.ops.runtime.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
 
 
 def check_kernels(

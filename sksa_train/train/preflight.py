@@ -11,8 +11,8 @@ from sksa_train.checkpoint.store import CHECKPOINTS, TOKENIZER, list_checkpoints
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.tokenizer import BYTES, load_tokenizer, vocabulary_hash
 from sksa_train.errors import UserError
-from sksa_train.ops.backend import kernels_for, resolve_backend
-from sksa_train.ops.fusion import set_fusion
+from sksa_train.ops.runtime.backend import kernels_for, resolve_backend
+from sksa_train.ops.runtime.fusion import set_fusion
 from sksa_train.parallel.mesh import Mesh, compute_dtype, join_job
 from sksa_train.parallel.rank_zero import on_every_rank
 from sksa_train.train.job import Job

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from sksa_train.model.config import MAX_POSITIONS
 from sksa_train.model.parameters import ParameterGroup
-from sksa_train.ops.backend import Backend
+from sksa_train.ops.runtime.backend import Backend
 
 MAX_STAGES = 256
 

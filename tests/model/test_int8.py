@@ -8,8 +8,8 @@ from sksa_train.model.cache import Cache
 from sksa_train.model.config import MoeConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.int8 import Int8Parts
-from sksa_train.ops.int8 import quantize_rows
-from sksa_train.ops.launch import recording
+from sksa_train.ops.int8.function import quantize_rows
+from sksa_train.ops.runtime.launch import recording
 from tests.model.reference import Reference
 from tests.model.test_decoder import CONFIGS, random_model
 from tests.ops.reference import rounded_to_int8

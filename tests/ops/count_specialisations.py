@@ -8,8 +8,8 @@ from sksa_train.model.config import DsaConfig, ModelConfig, SksaConfig, SummaryC
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import View
-from sksa_train.ops import plan
-from sksa_train.ops.launch import recording
+from sksa_train.ops.plan import twin as plan
+from sksa_train.ops.runtime.launch import recording
 
 # Three heads per key make tiles of 42 tokens, and odd sizes leave slices unaligned wherever they can be.
 SIZES = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 4096}

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from sksa_train.ops.launch import recording
+from sksa_train.ops.runtime.launch import recording
 
 
 def _extent(x):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sksa_train.ops import sparse_attention
-from sksa_train.ops.attention import attend
+from sksa_train.ops.attention.function import attend
 from sksa_train.ops.visibility import Visibility
 from tests.ops import reference
 from tests.ops.cases import (

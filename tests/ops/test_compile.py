@@ -40,7 +40,7 @@ def assert_fits(entries, arch):
 
 @pytest.mark.parametrize("arch", [80, 90, 100])
 def test_every_kernel_compiles_and_fits(arch):
-    sources = "".join(path.read_text() for path in Path(sksa_train.ops.__file__).parent.glob("*_kernels.py"))
+    sources = "".join(path.read_text() for path in Path(sksa_train.ops.__file__).parent.glob("*/kernels.py"))
     entries = report(arch, "published int8")
     assert {entry["kernel"] for entry in entries} == set(re.findall(r"def (\w+_kernel)\(", sources))
     assert_fits(entries, arch)

@@ -6,7 +6,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from sksa_train.model.config import MoeConfig
-from sksa_train.ops.fusion import set_fusion
+from sksa_train.ops.runtime.fusion import set_fusion
 from tests.model.test_decoder import BASE, random_model, random_tokens, run_pack
 
 LAST_LAYER = (*[0] * (BASE.num_hidden_layers - 1), 1)

@@ -12,8 +12,9 @@ import torch
 from benchmarks import gpu_check
 from benchmarks.gpu import checks, int8, parts, sweep
 from benchmarks.gpu.workload import TINY, Workload
-from sksa_train.ops import int8_triton, launch
-from sksa_train.ops.launch import Settings, default_settings, settings_for
+from sksa_train.ops.int8 import launcher as int8_triton
+from sksa_train.ops.runtime import launch
+from sksa_train.ops.runtime.launch import Settings, default_settings, settings_for
 
 ROOT = Path(__file__).parents[2]
 HEADS = torch.empty(1, 1, 128, dtype=torch.bfloat16)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sksa_train.ops.grouped import Dispatch, grouped_linear
+from sksa_train.ops.experts.grouped import Dispatch, grouped_linear
 from tests.ops.cases import assert_close
 
 

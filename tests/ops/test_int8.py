@@ -8,9 +8,9 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from sksa_train.ops import int8_torch
-from sksa_train.ops.backend import moved
-from sksa_train.ops.int8 import int8_kernels_for, quantize_rows
+from sksa_train.ops.int8 import twin as int8_torch
+from sksa_train.ops.int8.function import int8_kernels_for, quantize_rows
+from sksa_train.ops.runtime.backend import moved
 from tests.ops import reference
 from tests.ops.cases import TOLERANCE, assert_close, skip_interpreted_bf16
 from tests.ops.guards import addresses_checked, poisoned_memory

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sksa_train.ops import dsa_kl_loss
-from sksa_train.ops.kl import indexer_kl
+from sksa_train.ops.kl.function import indexer_kl
 from sksa_train.ops.visibility import Candidates, Indexer, Teacher
 from tests.ops import reference
 from tests.ops.cases import Case, assert_same_with_gradients, in_fp64, seeds_and_dtypes, skip_interpreted_bf16

@@ -6,12 +6,12 @@ import pytest
 import torch
 from triton.runtime import interpreter
 
-from sksa_train.ops.attention import attend
-from sksa_train.ops.backend import moved
-from sksa_train.ops.int8 import int8_kernels_for, quantize_rows
-from sksa_train.ops.int8_triton import product
-from sksa_train.ops.kl import indexer_kl
-from sksa_train.ops.select import select_routes
+from sksa_train.ops.attention.function import attend
+from sksa_train.ops.int8.function import int8_kernels_for, quantize_rows
+from sksa_train.ops.int8.launcher import product
+from sksa_train.ops.kl.function import indexer_kl
+from sksa_train.ops.runtime.backend import moved
+from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 from tests.ops import reference
 from tests.ops.cases import assert_close, assert_same_with_gradients, in_fp64

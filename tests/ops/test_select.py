@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sksa_train.ops import dsa_indexer
-from sksa_train.ops.select import select_routes
+from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer
 from tests.ops import reference
 from tests.ops.cases import Case, in_fp64, seeds_and_dtypes, skip_interpreted_bf16

@@ -5,8 +5,11 @@ from collections import Counter
 import pytest
 import torch
 
-from sksa_train.ops import dsa_indexer, dsa_kl_loss, launch, plan, plan_triton, sparse_attention
-from sksa_train.ops.launch import Settings, trying
+from sksa_train.ops import dsa_indexer, dsa_kl_loss, sparse_attention
+from sksa_train.ops.plan import launcher as plan_triton
+from sksa_train.ops.plan import twin as plan
+from sksa_train.ops.runtime import launch
+from sksa_train.ops.runtime.launch import Settings, trying
 from sksa_train.ops.visibility import Candidates, Selection
 from tests.ops import reference
 from tests.ops.cases import Case, assert_same_with_gradients, in_fp64

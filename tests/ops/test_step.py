@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from sksa_train.ops.step import StepAttention
+from sksa_train.ops.attention.step import StepAttention
 from sksa_train.ops.visibility import Candidates, Selection, Visibility
 
 

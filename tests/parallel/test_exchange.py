@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sksa_train.ops.launch import recording
+from sksa_train.ops.runtime.launch import recording
 from sksa_train.train.sizing.allocations import Allocations
 from sksa_train.train.sizing.dry_run import MicroBatch
 from sksa_train.train.sizing.silent_mesh import silent_mesh

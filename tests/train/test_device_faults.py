@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sksa_train.ops.launch import recording
+from sksa_train.ops.runtime.launch import recording
 from sksa_train.train.job import plan_job
 from sksa_train.train.recipe_file import load_recipe
 from sksa_train.train.sizing.dry_run import MicroBatch

@@ -8,9 +8,12 @@ from sksa_train.model.config import ModelConfig, MoeConfig, SksaConfig, SummaryC
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import View
-from sksa_train.ops import attention_triton, grouped, kl_triton, select_triton
-from sksa_train.ops.launch import architecture, launch, recording
-from sksa_train.ops.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
+from sksa_train.ops.attention import launcher as attention_triton
+from sksa_train.ops.experts import grouped
+from sksa_train.ops.kl import launcher as kl_triton
+from sksa_train.ops.runtime.launch import architecture, launch, recording
+from sksa_train.ops.runtime.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
+from sksa_train.ops.select import launcher as select_triton
 from sksa_train.train.kernel_check import check_kernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sksa_train.ops.tiles_triton import dot, load_rows, union_keys
+from sksa_train.ops.runtime.tiles import dot, load_rows, union_keys
 
 _LOWEST = tl.constexpr(-(2**31))
 _HIGHEST = tl.constexpr(2**31 - 1)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sksa_train.ops.backend import kernels_for
+from sksa_train.ops.runtime.backend import kernels_for
 from sksa_train.ops.visibility import Visibility
 
 # Keys held elsewhere arrive in this many groups of heads, each while the last is computed.

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention_triton import TritonAttention
-from sksa_train.ops.kl_kernels import (
+from sksa_train.ops.attention.launcher import TritonAttention
+from sksa_train.ops.kl.kernels import (
     index_dk_kernel,
     index_dq_kernel,
     row_kl_kernel,
     sum_partials_kernel,
     teacher_kernel,
 )
-from sksa_train.ops.launch import Settings, launch, padded_dim, programs_per_tile, settings_for
-from sksa_train.ops.plan import ceil_div
-from sksa_train.ops.plan_triton import Slab, candidate_offsets, planned_slabs, route_slots, union_capacity
-from sksa_train.ops.select_triton import index_scores, index_shapes, prepared
+from sksa_train.ops.plan.launcher import Slab, candidate_offsets, planned_slabs, route_slots, union_capacity
+from sksa_train.ops.plan.twin import ceil_div
+from sksa_train.ops.runtime.launch import Settings, launch, padded_dim, programs_per_tile, settings_for
+from sksa_train.ops.select.launcher import index_scores, index_shapes, prepared
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from sksa_train.ops.launch import Settings, launch, padded_dim, programs_per_tile, settings_for
-from sksa_train.ops.plan import ceil_div
-from sksa_train.ops.plan_triton import Slab, candidate_offsets, planned_slabs, union_capacity
-from sksa_train.ops.select_kernels import index_scores_kernel, top_k_kernel
+from sksa_train.ops.plan.launcher import Slab, candidate_offsets, planned_slabs, union_capacity
+from sksa_train.ops.plan.twin import ceil_div
+from sksa_train.ops.runtime.launch import Settings, launch, padded_dim, programs_per_tile, settings_for
+from sksa_train.ops.select.kernels import index_scores_kernel, top_k_kernel
 from sksa_train.ops.visibility import Candidates, Indexer
 
 _MAX_LANES = 8192

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention_torch import exact, gather
+from sksa_train.ops.attention.twin import exact, gather
 from sksa_train.ops.matmul import matmul_nt
-from sksa_train.ops.plan import round_up, tile_batches, tile_members, tiles_within
+from sksa_train.ops.plan.twin import round_up, tile_batches, tile_members, tiles_within
 from sksa_train.ops.visibility import Candidates, Indexer
 
 _TILE = 128

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from sksa_train.ops.int8_torch import LEAST_PEAK, STEPS, STEPS_AND_A_HAIR, ZERO_ROW_PEAK
-from sksa_train.ops.tiles_triton import load_rows, store_rows
+from sksa_train.ops.int8.twin import LEAST_PEAK, STEPS, STEPS_AND_A_HAIR, ZERO_ROW_PEAK
+from sksa_train.ops.runtime.tiles import load_rows, store_rows
 
 _STEPS, _STEPS_AND_A_HAIR = tl.constexpr(STEPS), tl.constexpr(STEPS_AND_A_HAIR)
 _LEAST_PEAK, _ZERO_ROW_PEAK = tl.constexpr(LEAST_PEAK), tl.constexpr(ZERO_ROW_PEAK)

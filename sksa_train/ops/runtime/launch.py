@@ -11,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from sksa_train.ops.plan import ceil_div
+from sksa_train.ops.plan.twin import ceil_div
 
 
 class Settings(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sksa_train.ops.grouped import Dispatch
+from sksa_train.ops.experts.grouped import Dispatch
 from sksa_train.ops.rows import add_and_norm
 
 Rounded = tuple[Tensor, Tensor]  # int8 [rows, width], and the fp32 scale of each row [rows, 1]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sksa_train.ops.plan import ceil_div, selected_unions, tile_batches, tile_hull, tiled
+from sksa_train.ops.plan.twin import ceil_div, selected_unions, tile_batches, tile_hull, tiled
 from sksa_train.ops.visibility import Visibility
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

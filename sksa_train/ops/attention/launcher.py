@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention_kernels import key_tile_kernel, query_tile_kernel
-from sksa_train.ops.launch import Settings, launch, padded_dim, settings_for
-from sksa_train.ops.plan import ceil_div
-from sksa_train.ops.plan_triton import (
+from sksa_train.ops.attention.kernels import key_tile_kernel, query_tile_kernel
+from sksa_train.ops.plan.launcher import (
     block_readers,
     planned_slabs,
     route_bits,
@@ -18,6 +16,8 @@ from sksa_train.ops.plan_triton import (
     union_capacity,
     word_dtype,
 )
+from sksa_train.ops.plan.twin import ceil_div
+from sksa_train.ops.runtime.launch import Settings, launch, padded_dim, settings_for
 from sksa_train.ops.visibility import Visibility
 
 _QueryPlan = tuple[slice, Tensor | None, Tensor | None, Tensor | None]

@@ -9,7 +9,7 @@ Logits are kept in base 2.
 import triton
 import triton.language as tl
 
-from sksa_train.ops.tiles_triton import LOG2_E, dot, load_rows, store_rows, union_keys
+from sksa_train.ops.runtime.tiles import LOG2_E, dot, load_rows, store_rows, union_keys
 
 
 @triton.jit

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sksa_train.ops.launch import launch, padded_dim
-from sksa_train.ops.plan import UNION_ALIGNMENT, candidate_hull, ceil_div, round_up, slabs
-from sksa_train.ops.plan_kernels import look_up_kernel, mark_kernel, number_kernel, readers_kernel, transpose_kernel
+from sksa_train.ops.plan.kernels import look_up_kernel, mark_kernel, number_kernel, readers_kernel, transpose_kernel
+from sksa_train.ops.plan.twin import UNION_ALIGNMENT, candidate_hull, ceil_div, round_up, slabs
+from sksa_train.ops.runtime.launch import launch, padded_dim
 from sksa_train.ops.visibility import Candidates, Selection
 
 _SCAN = 1024  # entries per step of a running sum

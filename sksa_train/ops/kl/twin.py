@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention_torch import exact, gather, slot_mask
+from sksa_train.ops.attention.twin import exact, gather, slot_mask
 from sksa_train.ops.matmul import matmul_nt, matmul_tn
-from sksa_train.ops.plan import candidate_hull, round_up, selected_unions, tile_batches, tiled
-from sksa_train.ops.select_torch import head_scores, merge_heads
+from sksa_train.ops.plan.twin import candidate_hull, round_up, selected_unions, tile_batches, tiled
+from sksa_train.ops.select.twin import head_scores, merge_heads
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher
 
 _SPARSE_TILE, _DENSE_TILE = 16, 64

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention_torch import TorchAttention
-from sksa_train.ops.kl_torch import kl_and_gradients
-from sksa_train.ops.select_torch import select_blocks
+from sksa_train.ops.attention.twin import TorchAttention
+from sksa_train.ops.kl.twin import kl_and_gradients
+from sksa_train.ops.select.twin import select_blocks
 
 Backend = Literal["auto", "triton", "torch"]
 
@@ -37,7 +37,7 @@ def uses_triton(backend: str, like: Tensor) -> bool:
     """Raises if it should, but cannot on such a tensor."""
     if resolve_backend(backend, like.device) == "torch":
         return False
-    from sksa_train.ops.launch import check_runnable
+    from sksa_train.ops.runtime.launch import check_runnable
 
     check_runnable(like.device, like.dtype)
     return True
@@ -49,9 +49,9 @@ def kernels_for(backend: str, like: Tensor) -> Kernels:
 
 @cache
 def _triton_kernels() -> Kernels:
-    from sksa_train.ops.attention_triton import TritonAttention
-    from sksa_train.ops.kl_triton import kl_and_gradients
-    from sksa_train.ops.select_triton import select_blocks
+    from sksa_train.ops.attention.launcher import TritonAttention
+    from sksa_train.ops.kl.launcher import kl_and_gradients
+    from sksa_train.ops.select.launcher import select_blocks
 
     return Kernels(TritonAttention, select_blocks, kl_and_gradients)
 

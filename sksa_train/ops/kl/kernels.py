@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from sksa_train.ops.kl_torch import PROBABILITY_FLOOR
-from sksa_train.ops.tiles_triton import LOG2_E, dot, load_rows, store_rows, union_keys
+from sksa_train.ops.kl.twin import PROBABILITY_FLOOR
+from sksa_train.ops.runtime.tiles import LOG2_E, dot, load_rows, store_rows, union_keys
 
 _FLOOR = tl.constexpr(PROBABILITY_FLOOR)
 # A score's gradient lies in [-1, 1] and is mostly tiny. Scaled by this, it survives fp16.

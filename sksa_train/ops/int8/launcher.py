@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sksa_train.ops.int8_kernels import (
+from sksa_train.ops.int8.kernels import (
     int8_product_kernel,
     norm_quantize_kernel,
     quantize_kernel,
@@ -14,9 +14,9 @@ from sksa_train.ops.int8_kernels import (
     top_experts_kernel,
     weighted_sum_kernel,
 )
-from sksa_train.ops.int8_torch import Rounded
-from sksa_train.ops.launch import Settings, chosen_settings, launch, padded_dim
-from sksa_train.ops.plan import ceil_div
+from sksa_train.ops.int8.twin import Rounded
+from sksa_train.ops.plan.twin import ceil_div
+from sksa_train.ops.runtime.launch import Settings, chosen_settings, launch, padded_dim
 
 _LANES = 4096  # per program, where a row is no longer than that
 

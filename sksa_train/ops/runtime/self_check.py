@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention import attend
-from sksa_train.ops.backend import moved
-from sksa_train.ops.grouped import grouped_linear
-from sksa_train.ops.kl import indexer_kl
-from sksa_train.ops.select import select_routes
+from sksa_train.ops.attention.function import attend
+from sksa_train.ops.experts.grouped import grouped_linear
+from sksa_train.ops.kl.function import indexer_kl
+from sksa_train.ops.runtime.backend import moved
+from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 
 # Of a result's norm: a few roundings of the dtype.

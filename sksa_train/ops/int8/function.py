@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sksa_train.ops.backend import uses_triton
-from sksa_train.ops.int8_torch import (
+from sksa_train.ops.int8.twin import (
     Rounded,
     mix_experts,
     norm_and_quantize,
@@ -16,6 +15,7 @@ from sksa_train.ops.int8_torch import (
     swiglu_and_quantize,
 )
 from sksa_train.ops.rows import top_experts
+from sksa_train.ops.runtime.backend import uses_triton
 
 __all__ = ["Int8Kernels", "Rounded", "int8_kernels_for", "quantize_rows"]
 
@@ -46,7 +46,7 @@ def int8_kernels_for(backend: str, like: Tensor) -> Int8Kernels:
 
 @cache
 def _triton_kernels() -> Int8Kernels:
-    from sksa_train.ops.int8_triton import (
+    from sksa_train.ops.int8.launcher import (
         mix_experts,
         norm_and_quantize,
         product,

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sksa_train.ops.backend import kernels_for
 from sksa_train.ops.precomputed import LossWithGradients
+from sksa_train.ops.runtime.backend import kernels_for
 from sksa_train.ops.visibility import Candidates, Indexer, Teacher
 
 

@@ -1,0 +1,1 @@
+"""Attention over spans and selected blocks."""

@@ -1,0 +1,1 @@
+"""The indexer's KL loss and its gradients."""

@@ -1,0 +1,1 @@
+"""Tile plans: which blocks of keys each tile of rows reads."""

@@ -1,0 +1,1 @@
+"""What all operators share: the backend, launching, tuning, fusion and the self-check."""

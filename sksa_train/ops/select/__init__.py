@@ -1,0 +1,1 @@
+"""Top-k selection by index score."""
