@@ -23,9 +23,10 @@ from sksa_train.train.batches import Batches, corpus_prefix
 from sksa_train.train.engine import Engine
 from sksa_train.train.gauges import Gauges
 from sksa_train.train.identity import identity, tuning
+from sksa_train.train.inheritance import carried_files, checked_tokenizer
 from sksa_train.train.job import Job, StagePlan
 from sksa_train.train.metrics import Reporter
-from sksa_train.train.preflight import checked_mesh, checked_tokenizer, tokenizer_files
+from sksa_train.train.preflight import checked_mesh
 from sksa_train.train.profiling import profiled
 from sksa_train.train.start import find_start, load_stage
 from sksa_train.train.stopping import StopRequests
@@ -63,7 +64,7 @@ class Trainer:
             host_group("checkpoints", recipe.parallel.timeout_minutes),
             recipe.checkpoint.keep,
             keep_steps={stage.last_step for stage in job.stages},
-            attachments=tokenizer_files(self.tokenizer),
+            attachments=carried_files(job, self.tokenizer),
         )
         cleanup.callback(self.writer.close)
         self.reporter: Reporter | None = None
