@@ -7,5 +7,5 @@ model:
   layers: dsa
 
 stages:
-  - {name: warmup, train: [indexer], losses: {kl: 1}, batch_size: 16, steps: 1000, lr: 1.0e-3}
+  - {name: warmup, train: [indexer], losses: {kl: 1}, kl_rows: all, batch_size: 16, steps: 1000, lr: 1.0e-3}
   - {name: sparse, attention: sparse, losses: {lm: 1, kl: 1}, batch_size: 480, steps: 15000, lr: 7.3e-6}

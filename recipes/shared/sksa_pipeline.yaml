@@ -34,6 +34,7 @@ stages:
     model: {layers: [cksa, cksa, cksa, sksa]}
     train: [indexer]
     losses: {kl: 1}
+    kl_rows: all
     steps: 4400
     lr: 1.0e-3
     warmup: 200

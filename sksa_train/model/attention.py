@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sksa_train.model.config import Layer, ModelConfig
-from sksa_train.model.indexer_loss import kl_loss
+from sksa_train.model.indexer_loss import kl_loss, kl_rows
 from sksa_train.model.indexers import Backbone, SummaryIndexer, TokenIndexer
 from sksa_train.model.norms import HeadNorm
 from sksa_train.model.parts import Linear, Operand, Parts
@@ -16,17 +16,18 @@ from sksa_train.model.passes import Losses, Notes, Pass
 from sksa_train.model.rope import Angles, angles_for, rotate
 from sksa_train.model.route_quality import route_quality
 from sksa_train.model.summaries import Heads, chunk_attention, pool_groups
-from sksa_train.model.view import ALL_TEXT, Stream, View
+from sksa_train.model.view import ALL_ROWS, ALL_TEXT, NO_ROWS, Call, Stream, Subset, View
 from sksa_train.model.visible import (
     candidates_for,
     dense_visibility,
+    has_choice,
     sparse_visibility,
     windowed_streams,
     windowed_visibility,
 )
 from sksa_train.ops.attention.function import Attended, attend_causally, has_vendor_kernel
-from sksa_train.ops.select.function import select_routes
-from sksa_train.ops.visibility import Teacher, Visibility
+from sksa_train.ops.select.function import first_routes, select_routes
+from sksa_train.ops.visibility import Indexer, Teacher, Visibility
 
 _MSE_CAP = 0.1
 
@@ -86,6 +87,9 @@ class Attention(nn.Module):
     def _angles(self, view: View, unit: int) -> Angles:
         return angles_for(view, self.config.rope, self.config.head_dim, unit)
 
+    def _call(self, run: Pass) -> Call:
+        return Call(self.scale, run.backend, run.deterministic)
+
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (x.shape[1] // self.config.head_dim, self.config.head_dim))
 
@@ -121,7 +125,7 @@ class Attention(nn.Module):
         return self._attend_over_text(text, dense_visibility(run.view), run, notes).out
 
     def _attend_over_text(self, text: Heads, visibility: Visibility, run: Pass, notes: Notes) -> Attended:
-        attended = run.view.attend_over_text(text, visibility, self.scale, run.backend, notes.attended)
+        attended = run.view.attend_over_text(text, visibility, self._call(run), notes.attended)
         if run.recompute and attended.out.requires_grad:
             # One more tensor per layer spares recompute the layer's costliest step and its traffic.
             notes.attended = Attended(attended.out.detach(), attended.lse)
@@ -162,7 +166,7 @@ class WindowedAttention(Attention):
                 entries.append(self._meta_entries(rows.x[view.n_text :], rows.summaries, view))
         key, value = view.fetch(windowed_streams(view.chunk_size, window, group_size), *entries)
         visibility = windowed_visibility(view, window, group_size, self.config.summary.mass_correction)
-        return view.attend(rows.text.query, key, value, visibility, self.scale, run.backend)
+        return view.attend(rows.text.query, key, value, visibility, self._call(run))
 
     def _meta_entries(self, x: Tensor, summaries: SummaryRows, view: View) -> tuple[Tensor, Tensor]:
         """A group is pooled by whoever holds its last chunk."""
@@ -196,25 +200,48 @@ class IndexedAttention(Attention):
             return self._attend_densely(rows.text, run, notes)
         view, own = run.view, self.layer.indexer
         assert own is not None
+        module, backbone = self.sksa_indexer if self.layer.kind == "sksa" else self.indexer, _detached(rows, view)
+        chooses, taught = run.sparse and has_choice(view, own), kl_rows(run)
+        # The indexer runs even when no query is needed: a cache wants its keys, and ZeRO-3 the same calls on all ranks.
+        needs_queries = chooses or run.kl or run.diagnose
+        queried = taught if run.kl and not run.sparse else ALL_ROWS if needs_queries else NO_ROWS
         with torch.set_grad_enabled(run.kl and torch.is_grad_enabled()):
-            indexer = (self.sksa_indexer if self.layer.kind == "sksa" else self.indexer)(_detached(rows, view), view)
+            indexer = module(backbone, view, queried)
             indexer = indexer._replace(key=view.fetch((Stream(own.block_size),), [indexer.key])[0])
 
         if run.sparse and notes.routes is None:
-            notes.routes = select_routes(indexer, candidates_for(view, own), own.top_k, own.sink_blocks, run.backend)
-        visibility = dense_visibility(view) if notes.routes is None else sparse_visibility(view, own, notes.routes)
-        out, lse = self._attend_over_text(rows.text, visibility, run, notes)
+            candidates = candidates_for(view, own)
+            notes.routes = (
+                select_routes(indexer, candidates, own.top_k, own.sink_blocks, run.backend, run.deterministic)
+                if chooses
+                else view.cached(("every route", own), lambda: first_routes(candidates, own.top_k))
+            )
+        if chooses:
+            assert notes.routes is not None
+            out, lse = self._attend_over_text(rows.text, sparse_visibility(view, own, notes.routes), run, notes)
+        elif run.kl and taught is ALL_ROWS:  # our operator's log-sum-exp spares the teacher a pass over all keys
+            out, lse = self._attend_over_text(rows.text, dense_visibility(view), run, notes)
+        else:
+            out, lse = self._attend_densely(rows.text, run, notes), None
 
-        teacher = None
-        if (run.kl and notes.kl is None) or (run.diagnose and notes.route_quality is None):
-            (key,) = view.reach(ALL_TEXT).fetch(rows.text.key.detach())
-            query, key, lse = (self.parts.gather(x, 1) for x in (rows.text.query, key, lse))
-            teacher = Teacher(query, key, lse, self.scale, own.teacher_pooling)
-            if run.diagnose:
-                notes.route_quality = route_quality(teacher, indexer, own, view)
+        if run.diagnose and notes.route_quality is None:
+            with torch.no_grad():
+                whole = indexer if queried is ALL_ROWS else module(backbone, view, ALL_ROWS)._replace(key=indexer.key)
+            notes.route_quality = route_quality(self._teacher(rows.text, None, ALL_ROWS, view), whole, own, view)
         if run.kl:
+            if queried is not taught:
+                indexer = Indexer(indexer.query[taught.index], indexer.key, indexer.weight[taught.index])
+            teacher = self._teacher(rows.text, lse, taught, view) if notes.kl is None else None
             losses["kl"] = kl_loss(teacher, indexer, own, run, notes, self.parts)
         return out
+
+    def _teacher(self, text: Heads, lse: Tensor | None, rows: Subset, view: View) -> Teacher:
+        """These rows' attention in all heads, also those of other tensor-parallel ranks."""
+        assert self.layer.indexer is not None
+        (key,) = view.reach(ALL_TEXT).fetch(text.key.detach())
+        query, key = (self.parts.gather(x, 1) for x in (text.query.detach()[rows.index], key))
+        lse = None if lse is None else self.parts.gather(lse[rows.index], 1)
+        return Teacher(query, key, lse, self.scale, self.layer.indexer.teacher_pooling)
 
 
 def _detached(rows: Rows, view: View) -> Backbone:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sksa_train.model.store import Store
-from sksa_train.model.view import ALL_TEXT, Runs, Stream, View
+from sksa_train.model.view import ALL_TEXT, Call, Runs, Stream, View
 from sksa_train.ops.attention.function import Attended
 from sksa_train.ops.attention.step import StepAttention
 from sksa_train.ops.visibility import Visibility
@@ -129,17 +129,15 @@ class CachedView(View):
             return ()
         return self.groups(stream, self.chunk_size, *text)
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, backend: str
-    ) -> Tensor:
-        if not self.is_step or backend == "triton":
-            return super().attend(query, key, value, visibility, scale, backend)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, call: Call) -> Tensor:
+        if not self.is_step or call.backend == "triton":
+            return super().attend(query, key, value, visibility, call)
         step = self.cached(("step", id(visibility.spans)), lambda: StepAttention(visibility, len(key), query.dtype))
-        return step(query, key, value, visibility, scale)
+        return step(query, key, value, visibility, call.scale)
 
     def attend_over_text(
-        self, text: Sequence[Tensor], visibility: Visibility, scale: float, backend: str, known: Attended | None
+        self, text: Sequence[Tensor], visibility: Visibility, call: Call, known: Attended | None
     ) -> Attended:
         key, value = self.fetch((ALL_TEXT,), text[1:])
-        out = self.attend(text[0], key, value, visibility, scale, backend)
+        out = self.attend(text[0], key, value, visibility, call)
         return Attended(out, out.new_empty(0))  # only training reads the log-sum-exp

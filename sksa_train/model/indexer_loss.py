@@ -1,54 +1,81 @@
 """The KL that trains an indexer to imitate its layer."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sksa_train.model.config import IndexerConfig
 from sksa_train.model.parts import Parts
 from sksa_train.model.passes import Notes, Pass
-from sksa_train.model.view import View
-from sksa_train.model.visible import candidates_for
+from sksa_train.model.view import ALL_ROWS, Subset, View
+from sksa_train.model.visible import candidates_for, dense_visibility, has_choice
+from sksa_train.ops.attention.function import log_sum_exp
 from sksa_train.ops.kl.function import indexer_kl
 from sksa_train.ops.precomputed import LossWithGradients
-from sksa_train.ops.visibility import Indexer, Teacher
+from sksa_train.ops.visibility import Indexer, Teacher, Visibility
 
 _STRIPE = 128  # rows; whole tiles keep their neighbours, and short stripes even out the causal cost
+
+
+def kl_rows(run: Pass) -> Subset:
+    """The text rows that the KL covers: one from each `stride` positions of a document.
+
+    Which one depends on the seed, the position and the document's length, and so not on the layout.
+    """
+    view, (stride, seed) = run.view, run.kl_sample
+
+    def make() -> Subset:
+        stretch, place = np.divmod(view.position, stride)
+        drawn = (np.random.default_rng(seed).random(stretch.max(initial=0) + 1) * stride).astype(np.int64)
+        length = view.lengths[view.runs.document[view.run]]
+        return view.subset(np.flatnonzero(view.is_real & (place == (drawn[stretch] + length) % stride)))
+
+    return ALL_ROWS if stride == 1 else view.cached(run.kl_sample, make)
 
 
 def kl_loss(
     teacher: Teacher | None, indexer: Indexer, own: IndexerConfig, run: Pass, notes: Notes, parts: Parts
 ) -> Tensor:
-    """The KL summed over rows. `teacher` has all heads; recompute needs none.
+    """The KL summed over text rows, of which each of the `kl_rows` stands for its stride.
 
+    `teacher` and `indexer` hold the queries of those rows. `teacher` has all heads; recompute needs none.
     The head mean comes before max pooling, so tensor-parallel ranks split the rows, not the heads.
     """
-    rows = _my_rows(run.view, parts)
     if notes.kl is None:
-        mine = Indexer(indexer.query.detach()[rows], indexer.key, indexer.weight.detach()[rows])
-        assert teacher is not None and teacher.lse is not None
-        teacher = teacher._replace(query=teacher.query[rows], lse=teacher.lse[rows])
-        routes = None if notes.routes is None else notes.routes[rows]
-        candidates = candidates_for(run.view, own).take(rows)
-        if not own.kl_on_sinks:
-            sinks = candidates.counts.clamp(max=own.sink_blocks)
+        assert teacher is not None
+        view, n_rows = run.view, len(indexer.query)
+        mine, in_view = view.cached(("KL rows", run.kl_sample), lambda: _my_rows(view, kl_rows(run), n_rows, parts))
+        query = teacher.query[mine.index]
+        if teacher.lse is None:
+            visibility = Visibility(dense_visibility(view).spans[in_view.index])
+            lse = log_sum_exp(query, teacher.key, visibility, teacher.scale, run.backend, run.deterministic)
+        else:
+            lse = teacher.lse[mine.index]
+        candidates, routes = candidates_for(view, own).take(*in_view), None
+        skipped = 0 if own.kl_on_sinks else own.sink_blocks
+        if skipped:
+            sinks = candidates.counts.clamp(max=skipped)
             candidates = candidates._replace(origin=candidates.origin + sinks, counts=candidates.counts - sinks)
-            routes = None if routes is None else (routes - own.sink_blocks).clamp(min=-1)
-        loss, (d_query, d_key, d_weight) = indexer_kl(teacher, mine, candidates, routes, run.backend)
-        notes.kl = LossWithGradients(loss, (_on_all_rows(d_query, rows, run), d_key, _on_all_rows(d_weight, rows, run)))
+        if notes.routes is not None and has_choice(view, own):
+            routes = notes.routes[in_view.index] - skipped if skipped else notes.routes[in_view.index]
+        student = Indexer(indexer.query.detach()[mine.index], indexer.key, indexer.weight.detach()[mine.index])
+        loss, (d_query, d_key, d_weight) = indexer_kl(
+            teacher._replace(query=query, lse=lse), student, candidates, routes, run.backend, run.deterministic
+        )
+        notes.kl = LossWithGradients(loss, (_spread(d_query, mine, n_rows), d_key, _spread(d_weight, mine, n_rows)))
     # Nothing here saves a tensor, so in warm-up recompute stops before the layer's attention.
-    return parts.sum(notes.kl.attach(*map(parts.enter, indexer)))
+    return parts.sum(notes.kl.attach(*map(parts.enter, indexer))) * run.kl_sample.stride
 
 
-def _on_all_rows(gradient: Tensor | None, rows: Tensor | slice, run: Pass) -> Tensor | None:
-    if gradient is None or isinstance(rows, slice):
+def _spread(gradient: Tensor | None, rows: Subset, n_rows: int) -> Tensor | None:
+    if gradient is None or isinstance(rows.index, slice):
         return gradient
-    return gradient.new_zeros(run.view.n_text, *gradient.shape[1:]).index_copy_(0, rows, gradient)
+    return gradient.new_zeros(n_rows, *gradient.shape[1:]).index_copy_(0, rows.index, gradient)
 
 
-def _my_rows(view: View, parts: Parts) -> Tensor | slice:
+def _my_rows(view: View, covered: Subset, n_rows: int, parts: Parts) -> tuple[Subset, Subset]:
+    """This tensor-parallel rank's share of the `n_rows` covered rows: counted among those, and among the view's."""
     if parts.size == 1:
-        return slice(None)
-    stripe = max(1, min(_STRIPE, view.n_text // parts.size))
-    mine = np.flatnonzero(np.arange(view.n_text) // stripe % parts.size == parts.rank)
-    return view.cached("rows of this tensor-parallel rank", lambda: view.tensor(mine, torch.int64))
+        return ALL_ROWS, covered
+    stripe = max(1, min(_STRIPE, n_rows // parts.size))
+    mine = np.flatnonzero(np.arange(n_rows) // stripe % parts.size == parts.rank)
+    return view.subset(mine), view.subset(np.arange(view.n_text)[covered.on_host][mine])

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from sksa_train.model.config import IndexerConfig, ModelConfig
 from sksa_train.model.norms import HeadNorm, RMSNorm
 from sksa_train.model.parts import Linear, Parts
-from sksa_train.model.rope import angles_for, rotate
+from sksa_train.model.rope import Angles, angles_for, rotate
 from sksa_train.model.summaries import chunk_attention
-from sksa_train.model.view import View
+from sksa_train.model.view import ALL_ROWS, Subset, View
 from sksa_train.ops.visibility import Indexer
 
 
@@ -26,6 +26,10 @@ class Backbone(NamedTuple):
 
 def _merge_weights(raw: Tensor, indexer: IndexerConfig) -> Tensor:
     return raw.float() * (indexer.heads * indexer.head_dim) ** -0.5
+
+
+def _angles(config: ModelConfig, view: View, width: int, unit: int, rows: Subset) -> Angles:
+    return Angles(*(x[rows.index] for x in angles_for(view, config.rope, width, unit, scaled=False)))
 
 
 class SummaryIndexer(nn.Module):
@@ -49,21 +53,22 @@ class SummaryIndexer(nn.Module):
         if own.v_source == "independent":
             self.chunk_v_proj = Linear(hidden, kv_width, bias)
 
-    def forward(self, backbone: Backbone, view: View) -> Indexer:
-        own = self.config.sksa
-        query = self.query_up_proj(self.query_down_proj(backbone.text)).unflatten(1, (own.heads, own.head_dim))
+    def forward(self, backbone: Backbone, view: View, rows: Subset) -> Indexer:
+        """The keys of all blocks, and the queries and weights of these text rows."""
+        own, x = self.config.sksa, backbone.text[rows.index]
+        query = self.query_up_proj(self.query_down_proj(x)).unflatten(1, (own.heads, own.head_dim))
         vectors = self._block_vectors(backbone, view)
         if vectors is None:
             key = query[:0, 0]
         else:
             key = self._rotate(self.key_proj(vectors.flatten(1))[:, None], view, own.block_size)[:, 0]
-        return Indexer(self._rotate(query, view, 1), key, _merge_weights(self.head_weight_proj(backbone.text), own))
+        return Indexer(self._rotate(query, view, 1, rows), key, _merge_weights(self.head_weight_proj(x), own))
 
-    def _rotate(self, x: Tensor, view: View, unit: int) -> Tensor:
+    def _rotate(self, x: Tensor, view: View, unit: int, rows: Subset = ALL_ROWS) -> Tensor:
         if not (width := self.config.sksa.rope_dim):
             return x
         kept, turned = x.split([x.shape[-1] - width, width], -1)
-        return torch.cat([kept, rotate(turned, angles_for(view, self.config.rope, width, unit, scaled=False))], -1)
+        return torch.cat([kept, rotate(turned, _angles(self.config, view, width, unit, rows))], -1)
 
     def _block_vectors(self, backbone: Backbone, view: View) -> Tensor | None:
         """None in a decoding step that ends no chunk."""
@@ -108,16 +113,17 @@ class TokenIndexer(nn.Module):
         self.k_norm = nn.LayerNorm(own.head_dim, eps=1e-6)
         self.weights_proj = Linear(hidden, own.heads, bias=False)
 
-    def forward(self, backbone: Backbone, view: View) -> Indexer:
-        own, x = self.config.dsa, backbone.text
+    def forward(self, backbone: Backbone, view: View, rows: Subset) -> Indexer:
+        """The keys of all text rows, and the queries and weights of these."""
+        own, x = self.config.dsa, backbone.text[rows.index]
         query = self.wq_b(self.q_norm(self.wq_a(x))).unflatten(1, (own.heads, own.head_dim))
-        key = self.k_norm(self.wk(x))[:, None]
+        key = self.k_norm(self.wk(backbone.text))[:, None]
         weight = _merge_weights(self.weights_proj(x), own)
-        return Indexer(self._rotate(query, view), self._rotate(key, view)[:, 0], weight)
+        return Indexer(self._rotate(query, view, rows), self._rotate(key, view, ALL_ROWS)[:, 0], weight)
 
-    def _rotate(self, x: Tensor, view: View) -> Tensor:
+    def _rotate(self, x: Tensor, view: View, rows: Subset) -> Tensor:
         if not (width := self.config.dsa.rope_dim):
             return x
         turned, kept = x.split([width, x.shape[-1] - width], -1)
-        angles = angles_for(view, self.config.rope, width, scaled=False)
+        angles = _angles(self.config, view, width, 1, rows)
         return torch.cat([rotate(turned, angles, self.config.dsa.rope_interleaved), kept], -1)

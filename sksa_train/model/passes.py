@@ -1,13 +1,23 @@
 """What one forward pass is asked to do, and what each layer notes down on the way."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sksa_train.model.view import View
 from sksa_train.ops.attention.function import Attended
 from sksa_train.ops.precomputed import LossWithGradients
+
+
+class RowSample(NamedTuple):
+    """One row from each `stride` positions of a document, drawn from `seed`."""
+
+    stride: int = 1
+    seed: tuple[int, ...] = ()
+
+
+EVERY_ROW = RowSample()
 
 
 @dataclass(frozen=True)
@@ -18,8 +28,9 @@ class Pass:
     as_dense_model: bool = False  # distillation's teacher: no summary rows, no windows, no routes
     mix_coeff: float | None = None  # overrides the config's while it is annealed
     recompute: bool = False
-    deterministic: bool = True  # rules out the vendors' attention backward, which uses atomics
+    deterministic: bool = False  # rules out tuned settings, and every backward that adds with atomics
     kl: bool = False
+    kl_sample: RowSample = EVERY_ROW  # the query rows that the KL covers
     diagnose: bool = False
     compress_loss: bool = False
     samples: Tensor | None = None  # asks for the balance loss. [samples, text rows]: 1 at a sample's real rows

@@ -53,6 +53,24 @@ class Stream(NamedTuple):
 ALL_TEXT = Stream(1)
 
 
+class Subset(NamedTuple):
+    """Some rows, in order: as an index into tensors, and into arrays on the host."""
+
+    index: Tensor | slice
+    on_host: np.ndarray | slice
+
+
+ALL_ROWS, NO_ROWS = Subset(slice(None), slice(None)), Subset(slice(0), slice(0))
+
+
+class Call(NamedTuple):
+    """How a layer calls the attention operator."""
+
+    scale: float
+    backend: str
+    deterministic: bool
+
+
 class Reach:
     """The `size` items of a stream that this view's rows read.
 
@@ -86,6 +104,7 @@ class View:
     All bookkeeping is done on the host, so no step waits for the device to learn a size.
     """
 
+    is_step = False  # set where a decode cache continues each sequence by one token
     is_mid_chunk = False  # set where a decode cache continues and no chunk ends, so summary work can be skipped
     layer_index = 0  # the layer that is running, for views that keep something per layer
 
@@ -109,6 +128,9 @@ class View:
     def tensor(self, values: np.ndarray, dtype: torch.dtype = torch.int32) -> Tensor:
         host = torch.from_numpy(np.ascontiguousarray(values)).to(dtype)
         return (host.pin_memory() if self.device.type == "cuda" else host).to(self.device, non_blocking=True)
+
+    def subset(self, rows: np.ndarray) -> Subset:
+        return Subset(self.tensor(rows, torch.int64), rows)
 
     @cached_property
     def is_real(self) -> np.ndarray:
@@ -176,15 +198,13 @@ class View:
         """Per text row, for a stream that is fetched alone."""
         return self.origins((stream,))[0, self.run]
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, backend: str
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, call: Call) -> Tensor:
         """Over keys that have been fetched."""
-        return attend(query, key, value, visibility, scale, backend).out
+        return attend(query, key, value, visibility, *call).out
 
     def attend_over_text(
-        self, text: Sequence[Tensor], visibility: Visibility, scale: float, backend: str, known: Attended | None
+        self, text: Sequence[Tensor], visibility: Visibility, call: Call, known: Attended | None
     ) -> Attended:
         """Over all text, given these rows' queries, keys and values."""
         query, key, value = text
-        return attend(query, key, value, visibility, scale, backend, self.reach(ALL_TEXT).exchange, known)
+        return attend(query, key, value, visibility, *call, self.reach(ALL_TEXT).exchange, known)

@@ -63,23 +63,37 @@ def candidate_counts(position: np.ndarray, indexer: IndexerConfig) -> np.ndarray
     return np.maximum(0, position - indexer.local_window + 1) // indexer.block_size
 
 
+def has_choice(view: View, indexer: IndexerConfig) -> bool:
+    """Whether any row of the documents, here or on another rank, has more candidates than it may keep."""
+    return bool(view.lengths.max(initial=0) > indexer.first_position_with(indexer.top_k + 1))
+
+
+def _candidates(view: View, block_size: int, counts: np.ndarray) -> Candidates:
+    origin = view.origin(Stream(block_size))
+    return Candidates(view.tensor(origin), view.tensor(counts), block_size, np.stack([origin, counts]))
+
+
 def candidates_for(view: View, indexer: IndexerConfig) -> Candidates:
     """Padding rows have none, so they select nothing and add no KL."""
 
     def make() -> Candidates:
-        counts = candidate_counts(view.position, indexer) * view.is_real
-        return Candidates(view.tensor(view.origin(Stream(indexer.block_size))), view.tensor(counts), indexer.block_size)
+        return _candidates(view, indexer.block_size, candidate_counts(view.position, indexer) * view.is_real)
 
     return view.cached(("candidates", indexer), make)
 
 
 def sparse_visibility(view: View, indexer: IndexerConfig, routes: Tensor) -> Visibility:
-    def local_window() -> Tensor:
-        origin, first = view.origin(ALL_TEXT), candidate_counts(view.position, indexer) * indexer.block_size
-        return _spans(view, (origin + first, origin + view.position + 1))[:, : int(indexer.local_window > 0)]
+    """A row that keeps all its candidates reads them as a span, which needs no plan and no gathering."""
 
-    spans = view.cached(("local window", indexer), local_window)
-    return Visibility(spans, selection=Selection(routes, candidates_for(view, indexer)))
+    def make() -> tuple[Tensor, Candidates]:
+        origin, counts = view.origin(ALL_TEXT), candidate_counts(view.position, indexer)
+        if not view.is_step:  # a step pads every row's span to the longest
+            counts = counts * (counts > indexer.top_k)
+        spans = _spans(view, (origin + counts * indexer.block_size, origin + view.position + 1))
+        return spans, _candidates(view, indexer.block_size, counts * view.is_real)
+
+    spans, candidates = view.cached(("sparse", indexer), make)
+    return Visibility(spans, selection=Selection(routes, candidates))
 
 
 def keys_seen(position: np.ndarray, config: ModelConfig, layer: Layer, sparse: bool) -> np.ndarray:

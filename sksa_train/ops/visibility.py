@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 
@@ -14,9 +15,13 @@ class Candidates(NamedTuple):
     origin: Tensor  # [N] int32, the first block of the row's document
     counts: Tensor  # [N] int32
     block_size: int = 1
+    # [2, N] on the host: an origin and a count whose range holds the row's. Buffers on a GPU are sized by it.
+    bounds: np.ndarray | None = None
 
-    def take(self, rows: Tensor | slice) -> "Candidates":
-        return Candidates(self.origin[rows], self.counts[rows], self.block_size)
+    def take(self, rows: Tensor | slice, on_host: np.ndarray | slice | None = None) -> "Candidates":
+        """`on_host` names the same rows, and keeps the bounds."""
+        bounds = None if self.bounds is None or on_host is None else self.bounds[:, on_host]
+        return Candidates(self.origin[rows], self.counts[rows], self.block_size, bounds)
 
 
 class Selection(NamedTuple):

@@ -15,7 +15,7 @@ from torch import Tensor
 from sksa_train.model.cache import Cache, CachedView, Owners
 from sksa_train.model.decoder import Decoder
 from sksa_train.model.passes import Pass
-from sksa_train.model.view import ALL_TEXT, Runs, Stream, View
+from sksa_train.model.view import ALL_TEXT, Call, Runs, Stream, View
 from sksa_train.ops.attention.function import Attended, attend
 from sksa_train.ops.visibility import Candidates, Selection, Visibility
 from sksa_train.parallel.sharded_view import Gather, ShardedView
@@ -73,7 +73,7 @@ class ShardedCache(Cache):
         spans = self.slot[visibility.spans]
         if visibility.selection is None:
             return Visibility(spans)
-        routes, (origin, counts, size) = visibility.selection
+        routes, (origin, counts, size, _) = visibility.selection
         first = routes.clamp(min=0) * size
         slot = self.slot[first]
         routes = torch.where((routes >= 0) & (self.slot[first + 1] > slot), slot // size, -1)
@@ -105,10 +105,10 @@ class _PrefillView(ShardedView):
         return self.cached(("still read", stream), make)
 
     def attend_over_text(
-        self, text: Sequence[Tensor], visibility: Visibility, scale: float, backend: str, known: Attended | None
+        self, text: Sequence[Tensor], visibility: Visibility, call: Call, known: Attended | None
     ) -> Attended:
         self.decode_cache.append_text(self.layer_index, 0, *text[1:])
-        return super().attend_over_text(text, visibility, scale, backend, known)
+        return super().attend_over_text(text, visibility, call, known)
 
 
 class _StepView(CachedView):
@@ -118,12 +118,12 @@ class _StepView(CachedView):
         return np.zeros((1, 1), dtype=np.int64) if streams == (ALL_TEXT,) else super().origins(streams)
 
     def attend_over_text(
-        self, text: Sequence[Tensor], visibility: Visibility, scale: float, backend: str, known: Attended | None
+        self, text: Sequence[Tensor], visibility: Visibility, call: Call, known: Attended | None
     ) -> Attended:
         cache = self.decode_cache
         mine = self.cached("held", lambda: self.tensor(np.flatnonzero(cache.is_held[self.position]), torch.int64))
         key, value = cache.append_text(self.layer_index, self.runs.start[0], text[1][mine], text[2][mine])
-        return merge_softmaxes(attend(text[0], key, value, cache.local(visibility), scale, backend), cache.group)
+        return merge_softmaxes(attend(text[0], key, value, cache.local(visibility), *call), cache.group)
 
 
 def merge_softmaxes(part: Attended, group: Any) -> Attended:

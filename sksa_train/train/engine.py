@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.parameters import is_expert, is_norm_or_bias, parameter_group
-from sksa_train.model.passes import Pass
+from sksa_train.model.passes import Pass, RowSample
 from sksa_train.parallel.layers import TensorParallelParts
 from sksa_train.parallel.mesh import Mesh, compute_dtype
 from sksa_train.parallel.sharded_view import view_of
@@ -44,6 +44,7 @@ def pass_for(recipe: Recipe, stage: StagePlan, step: int, pack: Pack, mesh: Mesh
         "recompute": recipe.recompute,
         "deterministic": recipe.deterministic,
         "kl": losses.kl > 0,
+        "kl_sample": RowSample(stage.kl_stride, (recipe.seed, step)),
         "compress_loss": losses.compress > 0,
     }
     return Pass(view_of(pack.lengths, stage.config.chunk_size, mesh.device, mesh.cp), **settings | options)

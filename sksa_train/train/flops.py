@@ -17,6 +17,10 @@ _PEAKS = {"A100": 312e12, "H100 80GB HBM3": 989e12, "H200": 989e12}
 
 # An indexer's other matrices read the detached backbone, so their input needs no gradient.
 _INSIDE_AN_INDEXER = ("query_up_proj.weight", "key_proj.weight", "wq_b.weight")
+_FOR_QUERIES = tuple(
+    f".{name}.weight"
+    for name in ("query_down_proj", "query_up_proj", "head_weight_proj", "wq_a", "wq_b", "weights_proj")
+)
 
 
 class Work:
@@ -40,7 +44,7 @@ class Work:
                 candidates, score = candidate_counts(position, own), 2.0 * own.heads * own.head_dim
                 covered = np.minimum(candidates, own.top_k) if sparse else candidates
                 per_token += score * candidates * sparse
-                per_token += (3 * score + 2 * width * own.block_size) * covered * bool(losses.kl)
+                per_token += (3 * score + 2 * width * own.block_size) * covered * bool(losses.kl) / stage.kl_stride
         self._by_length = np.r_[0, np.cumsum(per_token)]
 
     def __call__(self, lengths: np.ndarray) -> float:
@@ -76,6 +80,8 @@ def _matrix_flops(stage: StagePlan, backward: bool, sparse: bool) -> float:
             elif group == "indexer":
                 passes = 2 + name.endswith(_INSIDE_AN_INDEXER) if trained else sparse
                 rows = summary_rows if "chunk_q" in name else 1 / config.sksa.block_size if "key_proj" in name else 1
+                if name.endswith(_FOR_QUERIES) and not sparse:
+                    rows /= stage.kl_stride
             else:
                 rows = summary_rows + (group == "backbone")
             total += 2 * weights * rows * passes

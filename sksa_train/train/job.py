@@ -18,6 +18,8 @@ from sksa_train.train.recipe_check import validated
 from sksa_train.train.recipe_file import merged
 from sksa_train.train.stage_checks import check_growth, check_new_indexers, check_split, check_stage, trained_groups
 
+_LEAST_KL_ROWS, _WIDEST_KL_STRIDE = 512, 16
+
 
 @dataclass(frozen=True)
 class StagePlan:
@@ -36,6 +38,15 @@ class StagePlan:
     @property
     def last_step(self) -> int:
         return self.first_step + self.spec.steps - 1
+
+    @property
+    def kl_stride(self) -> int:
+        """The KL covers one query row in so many."""
+        rows = self.spec.kl_rows
+        if rows == "auto" and self.trained == {"indexer"} and self.spec.attention == "dense":
+            # The backbone's forward is then the fixed cost of an update, and these rows add a fraction of it.
+            rows = max(_LEAST_KL_ROWS, self.seq_len // _WIDEST_KL_STRIDE)
+        return max(1, self.seq_len // rows) if isinstance(rows, int) else 1
 
     def lr(self, step: int) -> float:
         spec, done = self.spec, step - self.first_step

@@ -78,6 +78,8 @@ class Stage(Section):
     """Each loss's weight. By default, `lm` alone."""
     attention: Literal["dense", "sparse"] = "dense"
     """Whether S-KSA and DSA layers attend to everything or to their routes."""
+    kl_rows: Literal["auto", "all"] | Count = "auto"
+    """About how many query rows of a sample the KL covers. `auto` samples in a warm-up of the indexers alone."""
     lr: Positive
     """The peak learning rate."""
     indexer_lr: Positive | None = None
@@ -192,8 +194,8 @@ class Recipe(Section):
     """Recompute each layer's activations in backward."""
     compile: bool | Literal["auto"] = "auto"
     """Fuse norms, RoPE and SwiGLU with `torch.compile`; `auto` does so on a GPU."""
-    deterministic: bool = True
-    """If false, dense layers may train on cuDNN or flash attention, whose gradients vary in the last bits."""
+    deterministic: bool = False
+    """Give the same bits on every run on a GPU: no atomics and no tuning, so slower. A CPU always does."""
     checkpoint: Checkpoints = Checkpoints()
     log: Log = Log()
     eval: Evaluation = Evaluation()

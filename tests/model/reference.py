@@ -124,7 +124,7 @@ class Reference:
         attention = ops.probabilities(q, k, mask).detach().mean(0)[text][:, text]
         by_block = attention[:, : scores.shape[1] * block].unflatten(1, (-1, block))
         target = by_block.amax(-1) if own.teacher_pooling == "max" else by_block.sum(-1)
-        return ops.attention(q, k, v, mask), routes, ops.row_kl(target, scores, covered).sum()
+        return ops.attention(q, k, v, mask), routes, ops.row_kl(target, scores, covered)
 
     def pool(self, x, k, v):
         logits = torch.zeros(len(x), 1, dtype=x.dtype)

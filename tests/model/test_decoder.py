@@ -9,7 +9,7 @@ from sksa_train.model import attention, indexer_loss, view
 from sksa_train.model.config import DsaConfig, ModelConfig, MoeConfig, RopeConfig, SksaConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.parts import Parts
-from sksa_train.model.passes import Pass
+from sksa_train.model.passes import Pass, RowSample
 from sksa_train.model.view import View
 from sksa_train.ops.lm_loss import IGNORE
 from tests.model.reference import Reference
@@ -102,7 +102,7 @@ def test_losses_routes_and_every_gradient_match_the_reference(name, sparse, back
     expected = F.cross_entropy(logits, torch.tensor(tokens[::-1].copy()), reduction="sum")
     assert_close(result.weighted, expected)
     for layer, value in kl.items():
-        expected_kl = sum(document[2][layer] for document in documents)
+        expected_kl = sum(document[2][layer].sum() for document in documents)
         assert_close(value, expected_kl)
         assert not sparse or routes[layer].tolist() == [row for document in documents for row in document[1][layer]]
         expected = expected + expected_kl
@@ -111,6 +111,36 @@ def test_losses_routes_and_every_gradient_match_the_reference(name, sparse, back
         # Nothing reads the last layer's summaries, so their queries alone have no gradient.
         assert weights[key].grad.abs().max() > 1e-4 or "2.self_attn.q_proj_summary" in key
         assert_close(parameter.grad, weights[key].grad)
+
+
+def sampled_rows(lengths, sample):
+    """As places among the documents' tokens."""
+    rows = View(lengths, 8, torch.device("cpu"))
+    return rows.token_index[indexer_loss.kl_rows(Pass(rows, kl_sample=sample)).on_host]
+
+
+@pytest.mark.parametrize("sparse", [True, False], ids=["sparse", "warm-up"])
+@pytest.mark.parametrize("name", ["published", "dsa beside summaries"])
+def test_a_sampled_kl_is_that_of_its_rows_times_the_stride(name, sparse, backend, device):
+    model, tokens, sample = random_model(CONFIGS[name], device), random_tokens(), RowSample(5, (3, 7))
+    _, kl, _ = run_pack(model, tokens, sparse=sparse, backend=backend, recompute=True, kl_sample=sample, diagnose=True)
+    kl[1].backward()
+
+    weights = {key: value.detach().cpu().double().requires_grad_() for key, value in model.named_parameters()}
+    by_row = [Reference(model.config, weights)(x, sparse)[2][1] for x in np.split(tokens, np.cumsum(LENGTHS)[:-1])]
+    expected = 5 * torch.cat(by_row)[sampled_rows(LENGTHS, sample)].sum()
+    assert_close(kl[1], expected)
+    expected.backward()
+    for key, parameter in model.named_parameters():
+        if "indexer." in key:
+            assert_close(parameter.grad, weights[key].grad)
+
+
+def test_every_row_is_sampled_equally_often_wherever_its_document_lies():
+    draws = [sampled_rows(LENGTHS, RowSample(4, (0, step))) for step in range(2000)]
+    assert np.abs(np.bincount(np.concatenate(draws), minlength=sum(LENGTHS)) / 2000 - 1 / 4).max() < 0.05
+    alone = sampled_rows(LENGTHS[-1:], RowSample(4, (0, 0))) + sum(LENGTHS[:-1])
+    assert alone.tolist() == [row for row in draws[0] if row >= sum(LENGTHS[:-1])]
 
 
 @pytest.mark.parametrize("name", ["published", "backbone keys", "dsa"])
@@ -163,6 +193,20 @@ def test_warm_up_runs_attention_once_and_no_backbone_backward(parts, monkeypatch
     _, kl, _ = run_pack(model, random_tokens(), sparse=False, recompute=True)
     kl[1].backward()
     assert [attended.out.requires_grad for attended in calls] == [False] * 3
+
+
+def test_a_sampled_warm_up_of_one_document_attends_on_the_vendors_kernel(monkeypatch):
+    model = random_model(CONFIGS["dsa"])
+    monkeypatch.setattr(view, "attend", None)
+    assert run_pack(model, random_tokens(), [sum(LENGTHS)], sparse=False, kl_sample=RowSample(4))[1][0] > 0
+
+
+def test_documents_within_the_budget_select_nothing(monkeypatch):
+    model = random_model(replace(CONFIGS["dsa"], dsa=replace(BASE.dsa, budget=max(LENGTHS))))
+    monkeypatch.setattr(attention, "select_routes", None)
+    (result, kl, routes), (dense_result, dense_kl, _) = (run_pack(model, random_tokens(), sparse=x) for x in (1, 0))
+    assert torch.equal(result.weighted, dense_result.weighted) and kl == dense_kl
+    assert (routes[0] >= 0).sum(1).tolist() == [t + 1 for length in LENGTHS for t in range(length)]
 
 
 def test_a_budget_that_covers_the_document_is_dense_attention():

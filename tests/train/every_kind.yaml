@@ -31,5 +31,5 @@ stages:
     steps: 1
     lr: 0.01
   - {name: lm, steps: 2, anneal_steps: 2, lr: 0.01}
-  - {name: warmup, losses: {kl: 1}, steps: 1, lr: 0.01}
+  - {name: warmup, losses: {kl: 1}, kl_rows: 30, steps: 1, lr: 0.01}
   - {name: sparse, attention: sparse, losses: {lm: 1, kl: 0.5}, steps: 2, lr: 0.01, decay: 2}

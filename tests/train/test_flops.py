@@ -29,7 +29,8 @@ STAGES = {
     "dense": (["dense"] * 2, {}),
     "distill": (["ksa", "full"], DISTILL | {"model": {"summary": {"mix_coeff": 1}}}),
     "compress": (["cksa"] * 6, {"train": ["pooling"], "losses": {"lm": 1, "compress": 1}}),
-    "warm-up": (["cksa", "sksa", "dsa"], {"attention": "dense", "losses": {"kl": 1}}),
+    "warm-up": (["cksa", "sksa", "dsa"], {"attention": "dense", "losses": {"kl": 1}, "kl_rows": "all"}),
+    "sampled warm-up": (["cksa", "sksa", "dsa"], {"attention": "dense", "losses": {"kl": 1}, "kl_rows": 1024}),
     "sparse": (["cksa", "sksa", "dsa"], {}),
     "experts": (["full", "ksa"], {"model": {"moe": MOE}}),
     "frozen experts": (["full", "ksa"], DISTILL | {"model": {"moe": MOE}}),
@@ -52,7 +53,8 @@ def kernel_flops(kind, t, spec):
         chosen = min(blocks, BUDGET // size) if sparse else blocks
         keys -= (blocks - chosen) * size
         # Selection scores all blocks. The KL scores the chosen ones, both ways, beside the teacher's QK.
-        flops += 2 * J * E * (blocks * sparse + 3 * chosen) + 2 * WIDTH * chosen * size
+        share = spec.kl_rows / sum(LENGTHS) if isinstance(spec.kl_rows, int) else 1
+        flops += 2 * J * E * blocks * sparse + share * chosen * (6 * J * E + 2 * WIDTH * size)
     without_gradient = (t + 1 if losses.distill_logits else 0) + (windowed_keys(t, False) if losses.compress else 0)
     return flops + 2 * WIDTH * (keys * (6 if losses.lm else 2) + 2 * without_gradient)
 

@@ -6,7 +6,7 @@ import torch
 from sksa_train.checkpoint.store import list_checkpoints
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.parameters import initial_value
-from sksa_train.model.passes import Pass
+from sksa_train.model.passes import Pass, RowSample
 from sksa_train.model.view import View
 from sksa_train.train.batches import Batches
 from sksa_train.train.job import plan_job
@@ -111,6 +111,7 @@ def test_one_rank_trains_as_plain_pytorch_does(variant, runs, corpus):
                 options = {
                     "mix_coeff": stage.mix_coeff(step),
                     "kl": losses.kl > 0,
+                    "kl_sample": RowSample(3 if stage.name == "warmup" else 1, (job.recipe.seed, step)),
                     "compress_loss": losses.compress > 0,
                 }
                 Objective(lm)(

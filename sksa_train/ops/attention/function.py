@@ -38,6 +38,7 @@ def attend(
     visibility: Visibility,
     scale: float,
     backend: str = "auto",
+    deterministic: bool = False,
     exchange: Exchange | None = None,
     known: Attended | None = None,
 ) -> Attended:
@@ -47,6 +48,14 @@ def attend(
     instead of keeping. `known` is this call's earlier result, so that recompute can skip the work.
     """
     return Attended(*_Attention.apply(query, key, value, visibility, scale, backend, exchange, known))
+
+
+@torch.no_grad()
+def log_sum_exp(
+    query: Tensor, key: Tensor, visibility: Visibility, scale: float, backend: str = "auto", deterministic: bool = False
+) -> Tensor:
+    """The `lse` of `attend`, without the work on values."""
+    return attend(query, key, key, visibility, scale, backend, deterministic).lse
 
 
 def has_vendor_kernel(inputs: tuple[Tensor, ...], backend: str, deterministic: bool) -> bool:

@@ -40,7 +40,7 @@ class StepAttention:
         batch, mask = len(query), self.mask
         if self.n_routes:
             assert visibility.selection is not None and mask is not None
-            routes, (origin, _, size) = visibility.selection
+            routes, (origin, _, size, _) = visibility.selection
             routes = routes[:, : self.n_routes, None].expand(-1, -1, size)
             chosen = (routes.clamp(min=0) + origin[:, None, None]) * size + torch.arange(size, device=routes.device)
             at = torch.cat([self.listed, chosen.flatten(1)], 1)
@@ -52,4 +52,4 @@ class StepAttention:
         # The heads that share a key head are its rows.
         grouped = query.reshape(batch, key.shape[2], -1, query.shape[2])
         out = F.scaled_dot_product_attention(grouped, key.transpose(1, 2), value.transpose(1, 2), mask, scale=scale)
-        return out.reshape(query.shape)
+        return out.reshape(batch, query.shape[1], -1)

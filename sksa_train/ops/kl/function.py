@@ -10,7 +10,12 @@ from sksa_train.ops.visibility import Candidates, Indexer, Teacher
 
 @torch.no_grad()
 def indexer_kl(
-    teacher: Teacher, indexer: Indexer, candidates: Candidates, routes: Tensor | None, backend: str = "auto"
+    teacher: Teacher,
+    indexer: Indexer,
+    candidates: Candidates,
+    routes: Tensor | None,
+    backend: str = "auto",
+    deterministic: bool = False,
 ) -> LossWithGradients:
     """The KL summed over rows, with gradients for the indexer's query, key and weight.
 

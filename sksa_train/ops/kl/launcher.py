@@ -19,7 +19,7 @@ from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, V
 
 
 def _own_lse(teacher: Teacher, candidates: Candidates, routes: Tensor | None) -> Tensor:
-    origin, count, size = candidates
+    origin, count, size, _ = candidates
     spans = torch.stack([origin * size, (origin + count) * size], 1)[:, None]
     if routes is None:
         visibility = Visibility(spans)

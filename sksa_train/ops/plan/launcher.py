@@ -117,7 +117,7 @@ def _look_up(slab: Slab, out: Tensor, per_word: int | None) -> Tensor:
 
 
 def _launch_on_routes(kernel: Any, selection: Selection, *args: Any, **options: Any) -> None:
-    routes, (origin, counts, _) = selection
+    routes, (origin, counts, *_) = selection
     n_rows, top_k = routes.shape
     lanes = min(128, padded_dim(top_k))
     rows = 1024 // lanes

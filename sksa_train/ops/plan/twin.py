@@ -92,7 +92,7 @@ def candidate_hull(candidates: Candidates, tile: int) -> tuple[Tensor, Tensor]:
 
 def absolute_blocks(selection: Selection, rows: slice) -> Tensor:
     """The rows' routes as blocks of the key array, -1 where a route is to be ignored."""
-    routes, (origin, count, _) = selection.routes[rows], selection.candidates.take(rows)
+    routes, (origin, count, *_) = selection.routes[rows], selection.candidates.take(rows)
     return torch.where((routes >= 0) & (routes < count[:, None]), routes + origin[:, None], -1)
 
 

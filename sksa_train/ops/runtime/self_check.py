@@ -78,7 +78,9 @@ class SelfCheck:
         def run(backend: str, visibility: Visibility, grad: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
             q, k, v = (x.detach().requires_grad_() for x in inputs)
             with torch.enable_grad():
-                out, lse = attend(q, k, v, visibility, shape.dim**-0.5, backend, _OwnKeys() if in_groups else None)
+                out, lse = attend(
+                    q, k, v, visibility, shape.dim**-0.5, backend, False, _OwnKeys() if in_groups else None
+                )
                 dq, dk, dv = torch.autograd.grad(out, (q, k, v), grad)
             return {"output": out, "softmax sum": lse.exp(), "dQ": dq, "dK": dk, "dV": dv}
 

@@ -7,9 +7,20 @@ from sksa_train.ops.runtime.backend import kernels_for
 from sksa_train.ops.visibility import Candidates, Indexer
 
 
+def first_routes(candidates: Candidates, top_k: int) -> Tensor:
+    """Each row's first `top_k` candidates, then -1: the routes of a row that has no more than that."""
+    ids = torch.arange(top_k, dtype=torch.int32, device=candidates.counts.device)
+    return torch.where(ids < candidates.counts[:, None], ids, -1)
+
+
 @torch.no_grad()
 def select_routes(
-    indexer: Indexer, candidates: Candidates, top_k: int, sinks: int = 0, backend: str = "auto"
+    indexer: Indexer,
+    candidates: Candidates,
+    top_k: int,
+    sinks: int = 0,
+    backend: str = "auto",
+    deterministic: bool = False,
 ) -> Tensor:
     """Each row's `top_k` best candidates: int32 [N, top_k], ascending, then -1.
 
