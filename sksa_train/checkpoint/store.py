@@ -3,7 +3,9 @@
 import hashlib
 import json
 import re
+import reprlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -17,7 +19,7 @@ from sksa_train.errors import UserError
 if TYPE_CHECKING:
     from sksa_train.checkpoint.tensors import TensorReader
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINTS = "checkpoints"  # in a run's folder
 MANIFEST, TOKENIZER = "manifest.json", "tokenizer"
 
@@ -36,8 +38,8 @@ def _content_checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-def manifest_text(state: dict[str, Any], checksums: dict[str, str]) -> str:
-    content = json.loads(json.dumps({"version": FORMAT_VERSION, "state": state, "files": checksums}))
+def manifest_text(state: dict[str, Any], checksums: dict[str, str], version: int | None = None) -> str:
+    content = json.loads(json.dumps({"version": version or FORMAT_VERSION, "state": state, "files": checksums}))
     return json.dumps(content | {"checksum": _content_checksum(content)}, indent=1) + "\n"
 
 
@@ -59,19 +61,30 @@ class Checkpoint:
 
     @cached_property
     def _manifest(self) -> dict[str, Any]:
+        path = self.folder / MANIFEST
         try:
-            manifest = json.loads((self.folder / MANIFEST).read_bytes())
-            intact = manifest.pop("checksum") == _content_checksum(manifest)
+            manifest = json.loads(path.read_bytes())
+            version, intact = manifest["version"], manifest.pop("checksum", None) == _content_checksum(manifest)
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, AttributeError, TypeError, RecursionError):
-            intact = False
+            raise DamagedCheckpoint(f"{path} is missing or damaged") from None
+        except OSError as error:
+            raise UserError(f"cannot read {path} ({error.strerror})") from None
+        if type(version) is not int or version < 1:
+            problem = f"{path} has the format version {reprlib.repr(version)}; it must be a plain whole number from 1"
+            raise (UserError if intact else DamagedCheckpoint)(problem)
         if not intact:
-            raise DamagedCheckpoint(f"{self.folder / MANIFEST} is missing or damaged")
-        if manifest["version"] > FORMAT_VERSION:
-            raise UserError(f"{self.folder} has format version {manifest['version']}; upgrade sksa-train to read it")
+            newer = f", or of a later release (its format version is {version})" * (version > FORMAT_VERSION)
+            raise DamagedCheckpoint(f"{path} is damaged or edited{newer}")
+        if version > FORMAT_VERSION:
+            raise UserError(f"{self.folder} has format version {version}; upgrade sksa-train to read it")
         for name in map(PurePosixPath, manifest["files"]):
             if name.is_absolute() or ".." in name.parts:
                 raise UserError(f"{self.folder / MANIFEST} lists {name}, which is outside the checkpoint")
         return manifest
+
+    @property
+    def version(self) -> int:
+        return self._manifest["version"]
 
     @property
     def state(self) -> dict[str, Any]:
@@ -98,7 +111,16 @@ class Checkpoint:
     def damage(self, group: Any = None) -> str | None:
         """What is wrong with the files, if anything. A group's ranks all call this, and share the reading."""
         share = slice(None) if group is None else slice(group.rank(), None, group.size())
-        return next(filter(None, gathered(self._damage_in(share), group)), None)
+        try:
+            damage, obstacle = self._damage_in(share), None
+        except OSError as error:  # a file that we may not read, or a disk that falters, says nothing of the content
+            damage, obstacle = None, f"cannot read {error.filename or self.folder} ({error.strerror})"
+        except UserError as error:
+            damage, obstacle = None, str(error)
+        damages, obstacles = zip(*gathered((damage, obstacle), group), strict=True)
+        if any(obstacles):
+            raise UserError(next(filter(None, obstacles)))
+        return next(filter(None, damages), None)
 
     def _damage_in(self, share: slice) -> str | None:
         try:
@@ -117,6 +139,15 @@ def list_checkpoints(root: Path) -> dict[int, Checkpoint]:
     matches = (re.fullmatch(r"step_(\d+)", path.name) for path in root.glob("step_*"))
     found = {int(match[1]): Checkpoint(root / match[0]) for match in matches if match}
     return dict(sorted(found.items()))
+
+
+def newest_readable(root: Path) -> Checkpoint | None:
+    """The newest whose manifest is intact. Its other files are not read."""
+    for checkpoint in reversed(list_checkpoints(root).values()):
+        with suppress(DamagedCheckpoint):
+            if checkpoint.state:
+                return checkpoint
+    return None
 
 
 def newest_intact(root: Path, report: Callable[[Checkpoint, str], None], group: Any = None) -> Checkpoint | None:

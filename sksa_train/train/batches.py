@@ -38,6 +38,7 @@ class Batch(NamedTuple):
     packs: list[Pack]  # this data-parallel rank's
     counts: Counts
     flops: float
+    longest: int = 0  # of the whole step's documents
 
 
 def corpus_prefix(job: Job, name: str) -> str:
@@ -98,7 +99,7 @@ class Batches:
         mine = [samples[index] for index in np.argsort(costs, kind="stable")[::-1] if ranks[index] == self.dp_rank]
         size = self.job.recipe.micro_batch_size
         packs = [_pack(mine[start : start + size], stage) for start in range(0, len(mine), size)]
-        return Batch(packs, _count(samples, stage), sum(costs))
+        return Batch(packs, _count(samples, stage), sum(costs), _longest(samples))
 
     def held_out(self, stage: StagePlan) -> Batch:
         """The same samples in every layout. Ranks that run out repeat one without its targets."""
@@ -110,13 +111,17 @@ class Batches:
         if len(packs) * self.dp_size < len(samples):
             filler = _pack(samples[:1], stage)
             packs.append(filler._replace(labels=np.full_like(filler.labels, NO_TARGET)))
-        return Batch(packs, _count(samples, stage), 0)
+        return Batch(packs, _count(samples, stage), 0, _longest(samples))
 
 
 def _pack(samples: Sequence[Sample], stage: StagePlan) -> Pack:
     parts = ((sample.lengths, *sample.read(stage.config.vocab_size)) for sample in samples)
     lengths, tokens, labels = map(np.concatenate, zip(*parts, strict=True))
     return Pack(lengths, tokens, labels, starts_of(np.array([len(x.lengths) for x in samples])).tolist())
+
+
+def _longest(samples: Sequence[Sample]) -> int:
+    return max(int(sample.lengths.max()) for sample in samples)
 
 
 def _count(samples: Sequence[Sample], stage: StagePlan) -> Counts:

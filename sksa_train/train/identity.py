@@ -6,6 +6,7 @@ from typing import Any
 
 from sksa_train.train.batches import Batches
 from sksa_train.train.job import Job, StagePlan
+from sksa_train.train.kept import in_use
 
 
 def _begun(job: Job, step: int) -> list[StagePlan]:
@@ -29,7 +30,7 @@ def identity(job: Job, batches: Batches, step: int) -> dict[str, Any]:
             "batch_size": stage.batch_size,
             "train": sorted(stage.trained),
             "attention": stage.spec.attention,
-            "model": asdict(stage.config),
+            "model": in_use(asdict(stage.config), stage.config),
         }
         for stage in stages
     }
@@ -43,10 +44,15 @@ def tuning(job: Job, step: int) -> dict[str, Any]:
     return job.recipe.model_dump(mode="json", include={"optimizer", "dtype"}) | {"stages": stages}
 
 
+def kept(job: Job, step: int) -> dict[str, Any]:
+    configs = {stage.name: stage.config for stage in job.stages}
+    return job.kept.to_store(job.recipe, configs, [stage.name for stage in _begun(job, step)])
+
+
 def differences(stored: Any, current: Any, key: str = "") -> Iterator[str]:
-    """A setting that a later release adds is not a difference, unless it is a stage."""
+    """A setting that only one side has is not a difference, unless it is a stage. Releases add and drop some."""
     if isinstance(stored, dict) and isinstance(current, dict):
-        for name in {**stored, **current} if key == "stages." else stored:
+        for name in {**stored, **current} if key == "stages." else filter(current.__contains__, stored):
             yield from differences(stored.get(name), current.get(name), f"{key}{name}.")
     elif stored != (list(current) if isinstance(current, tuple) else current):
         was, now = ("absent" if x is None else "present" if isinstance(x, dict) else x for x in (stored, current))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sksa_train.checkpoint.store import CHECKPOINTS, DamagedCheckpoint, list_checkpoints
+from sksa_train.checkpoint.store import CHECKPOINTS, newest_readable
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import CheckpointSource, Source, open_source, require_float
 from sksa_train.model.config import ModelConfig
@@ -27,13 +27,9 @@ def open_init(recipe: Recipe) -> Source | None:
 
 
 def _remembered_init(recipe: Recipe) -> Source | None:
-    for checkpoint in reversed(list_checkpoints(Path(recipe.output_dir) / CHECKPOINTS).values()):
-        try:
-            state = checkpoint.state
-        except DamagedCheckpoint:
-            continue
-        if state["identity"]["init"] == recipe.init and state.get("init_model"):
-            source = CheckpointSource(checkpoint)
-            source.config = ModelConfig.from_dict(state["init_model"])
-            return source
-    return None
+    checkpoint = newest_readable(Path(recipe.output_dir) / CHECKPOINTS)
+    if not checkpoint or checkpoint.state["identity"]["init"] != recipe.init or not checkpoint.state.get("init_model"):
+        return None
+    source = CheckpointSource(checkpoint)
+    source.config = ModelConfig.from_dict(checkpoint.state["init_model"])
+    return source

@@ -13,10 +13,14 @@ from sksa_train.hf.sources import Source
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.parameters import parameter_group, parameter_shapes
 from sksa_train.train.init_model import open_init
+from sksa_train.train.kept import Kept
+from sksa_train.train.learning import check_can_learn
 from sksa_train.train.recipe import Recipe, Stage
 from sksa_train.train.recipe_check import validated
 from sksa_train.train.recipe_file import merged
 from sksa_train.train.stage_checks import check_growth, check_new_indexers, check_split, check_stage, trained_groups
+
+MAX_SAMPLE_NUMBER = 10**12
 
 _LEAST_KL_ROWS, _WIDEST_KL_STRIDE = 512, 16
 
@@ -30,6 +34,7 @@ class StagePlan:
     batch_size: int
     trained: frozenset[str]  # parameter groups
     has_routes: bool = True  # false while the model's indexers have never trained
+    had_routes: bool = True  # the same before this stage
 
     @property
     def name(self) -> str:
@@ -70,6 +75,7 @@ class Job:
     recipe: Recipe
     init: Source | None
     stages: tuple[StagePlan, ...]
+    kept: Kept  # from the checkpoint that it continues, if any
 
     @property
     def last_step(self) -> int:
@@ -86,7 +92,7 @@ class Job:
 
     @property
     def alignment(self) -> int:
-        """Documents take whole chunks in every stage, so that a stage goes on where the last stopped."""
+        """Whole chunks of every stage."""
         return math.lcm(*(stage.config.chunk_size for stage in self.stages))
 
     def data_parallel_size(self, world_size: int) -> int:
@@ -127,6 +133,8 @@ class Job:
 
 
 def plan_job(recipe: Recipe) -> Job:
+    kept = Kept(recipe)
+    recipe = kept.recipe(recipe)
     init = open_init(recipe)
     previous = init.config if init else None
     has_routes = previous is not None and (previous.sparse or recipe.model.get("sparse") is True)
@@ -138,6 +146,7 @@ def plan_job(recipe: Recipe) -> Job:
             raise UserError(f"{key} appears twice; give each stage a name of its own")
         seq_len = spec.seq_len or recipe.seq_len
         tree = merged({"max_position_embeddings": seq_len}, merged(tree, spec.model))
+        tree = kept.model(recipe, spec, tree)  # last, so that it overrules every default
         config = validated(ModelConfig, tree, f"{key}.model." if spec.model and stages else "model.")
         config = replace(config, max_position_embeddings=max(config.max_position_embeddings, seq_len))
         if previous:
@@ -147,22 +156,24 @@ def plan_job(recipe: Recipe) -> Job:
             check_new_indexers(previous, config, key)
             first_step = stages[-1].last_step + 1 if stages else 1
             groups = trained_groups(spec, config, key)
-            has_routes = spec.losses.kl > 0 or not config.indexers or (has_routes and _same_indexers(previous, config))
+            if first_step + spec.steps - 1 > kept.step:  # a stage that is over must not hold up the later ones
+                check_can_learn(spec, config, groups, seq_len, f"at seq_len {seq_len}")
+            had_routes = not config.indexers or (has_routes and _same_indexers(previous, config))
+            has_routes = had_routes or spec.losses.kl > 0
             if spec.attention == "sparse" and not has_routes:
                 raise UserError(f"{key}.attention is sparse, but its indexers have never trained; add losses.kl")
             batch_size = spec.batch_size or recipe.batch_size
-            stages.append(StagePlan(spec, config, first_step, seq_len, batch_size, groups, has_routes))
+            stages.append(StagePlan(spec, config, first_step, seq_len, batch_size, groups, has_routes, had_routes))
             previous = stages[-1].config_after(stages[-1].last_step)
             tree = asdict(previous) | {"sparse": config.sparse}
     if not stages:
         raise UserError("every stage has `steps: 0`; give one some updates")
-    job = Job(recipe, init, tuple(stages))
-    for stage in stages:
-        if stage.seq_len % job.alignment:
-            raise UserError(f"seq_len is {stage.seq_len}; use a multiple of model.summary.chunk_size ({job.alignment})")
-    if reversed_range := [pair for pair in recipe.data.skip if pair[0] > pair[1]]:
-        raise UserError(f"data.skip holds {list(reversed_range[0])}; write the smaller number first")
-    return job
+    for first, last in recipe.data.skip:
+        if first > last:
+            raise UserError(f"data.skip holds {[first, last]}; write the smaller number first")
+        if last > MAX_SAMPLE_NUMBER:
+            raise UserError(f"data.skip holds {[first, last]}, but samples are numbered up to {MAX_SAMPLE_NUMBER:,}")
+    return Job(recipe, init, tuple(stages), kept)
 
 
 def _same_indexers(before: ModelConfig | None, after: ModelConfig) -> bool:

@@ -83,12 +83,8 @@ def check_stage(spec: Stage, config: ModelConfig, seq_len: int, key: str) -> Non
         raise UserError(f"{key}.anneal_steps has nothing to anneal; set model.summary.mix_coeff, or remove it")
     if (spec.anneal_steps or 0) > spec.steps:
         raise UserError(f"{key}.anneal_steps is {spec.anneal_steps}, more than its {spec.steps} steps; lower it")
-    for indexer in config.indexers.values():
-        if losses.kl and seq_len <= (first := indexer.first_position_with(2)):
-            raise UserError(
-                f"{key}: at seq_len {seq_len} no query has two blocks outside its local window, so the indexers "
-                f"would learn nothing; use more than {first}, or a smaller local_window"
-            )
+    if seq_len % config.chunk_size:
+        raise UserError(f"seq_len is {seq_len}; use a multiple of model.summary.chunk_size ({config.chunk_size})")
 
 
 def trained_groups(spec: Stage, config: ModelConfig, key: str) -> frozenset[str]:

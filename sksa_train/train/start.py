@@ -10,6 +10,7 @@ from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, newest_intact
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import CheckpointSource, Source
+from sksa_train.model.config import MAX_POSITIONS
 from sksa_train.model.parameters import parameter_shapes
 from sksa_train.parallel.mesh import from_all_ranks, host_group
 from sksa_train.parallel.rank_zero import on_rank_zero, say
@@ -25,6 +26,7 @@ class Start(NamedTuple):
     source: Source | None  # of the weights
     step: int = 0  # updates that they have had
     skipped: int = 0  # how many of the last were skipped
+    learned_from: int = 0  # the longest document in an update of that step's stage that moved the weights
 
 
 def find_start(job: Job, batches: Batches) -> Start:
@@ -52,7 +54,11 @@ def find_start(job: Job, batches: Batches) -> Start:
     say(f"continuing from step {step} of {checkpoint.folder}")
     for change in differences(state["tuning"], tuning(job, step)):
         say(f"  {change}")
-    return Start(CheckpointSource(checkpoint), step, state["skipped"])
+    for key, value in job.kept.unusual.items():
+        say(f"  {key} is left out, and stays {value}")
+    # Version 1 knows only whether any update was applied.
+    learned_from = state.get("learned_from", MAX_POSITIONS if state["adam_updates"] else 0)
+    return Start(CheckpointSource(checkpoint), step, state["skipped"], learned_from)
 
 
 def _set_aside(checkpoint: Checkpoint, damage: str) -> None:

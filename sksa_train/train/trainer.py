@@ -6,10 +6,10 @@ import math
 import shutil
 import time
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from sksa_train.checkpoint.store import CHECKPOINTS, Checkpoint
+from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, manifest_text
 from sksa_train.checkpoint.writer import CheckpointWriter
 from sksa_train.data.builtin import BUILTIN, prepare_builtin
 from sksa_train.errors import UserError
@@ -22,14 +22,17 @@ from sksa_train.train import run_folder
 from sksa_train.train.batches import Batches, corpus_prefix
 from sksa_train.train.engine import Engine
 from sksa_train.train.gauges import Gauges
-from sksa_train.train.identity import identity, tuning
+from sksa_train.train.identity import identity, kept, tuning
 from sksa_train.train.inheritance import carried_files, checked_tokenizer
 from sksa_train.train.job import Job, StagePlan
+from sksa_train.train.learning import indexer_onset
 from sksa_train.train.metrics import Reporter
 from sksa_train.train.preflight import checked_mesh
 from sksa_train.train.profiling import profiled
 from sksa_train.train.start import find_start, load_stage
 from sksa_train.train.stopping import StopRequests
+
+_PATIENCE = 100  # updates at a stage's start that may all leave the weights as they are
 
 
 def train(job: Job) -> bool:
@@ -56,7 +59,7 @@ class Trainer:
         if not all(from_all_ranks(run_folder.is_claimed(self.folder))):
             raise UserError(f"output_dir: not every node sees the same {self.folder}; use a shared file system")
         self.batches = Batches(job, self.mesh.dp.rank(), self.mesh.dp.size())
-        self.source, self.step, self.skipped = find_start(job, self.batches)
+        self.source, self.step, self.skipped, self.learned_from = find_start(job, self.batches)
         self.step_group = host_group("steps", recipe.parallel.timeout_minutes)
         self.stop = cleanup.enter_context(StopRequests(self.folder / run_folder.STOP_FILE, deadline, self.step_group))
         self.writer = CheckpointWriter(
@@ -85,8 +88,10 @@ class Trainer:
             say(f"this run will have no export: {obstacle}")
         if not self.job.stages[-1].has_routes:
             say("no stage trains the indexers, so the result attends densely; a stage with losses.kl would")
-        if self.step < last_step:
-            on_rank_zero(self._start_reporting)
+        for stage in self.job.stages:
+            if stage.last_step == self.step:  # it may have been shortened to end here
+                self._require_learning(stage)
+        on_rank_zero(self._start_reporting if self.step < last_step else self._note_an_early_end)
         reason = None
         for stage in self.job.stages:
             if not reason and self.step < min(stage.last_step, last_step):
@@ -113,6 +118,8 @@ class Trainer:
             f"tokens each; trains {', '.join(sorted(stage.trained))}; dp {mesh.dp.size()}, cp {mesh.cp.size()}, "
             f"tp {mesh.tp.size()}, ep {mesh.ep.size()}, ZeRO-{recipe.parallel.zero} on {mesh.device.type}"
         )
+        if self.step < stage.first_step:
+            self.learned_from = 0
         with closing(Engine(recipe, stage, mesh)) as engine:
             load_stage(engine, self.source, self.step)
             gauges = Gauges(self.job, engine, self.batches, self.step_group)
@@ -120,6 +127,8 @@ class Trainer:
                 with profiled(recipe, step):
                     update = engine.update(step, batch, measure=gauges.logs(step))
                 self.step, self.skipped = step, 0 if update.applied else self.skipped + 1
+                if batch.longest > self.learned_from and stage.lr(step) and 0 < engine.grad_norm < math.inf:
+                    self.learned_from = batch.longest
                 gauges.count(batch)
                 if gauges.logs(step) or self.skipped:
                     line = gauges.read(step, update)
@@ -128,6 +137,8 @@ class Trainer:
                 if self.skipped >= recipe.optimizer.max_skipped:
                     self.writer.wait()
                     raise UserError(self._divergence(stage))
+                if step == stage.last_step or (not self.learned_from and step >= stage.first_step + _PATIENCE):
+                    self._require_learning(stage)
                 leaving = self.stop.agreed(self.writer.failed) or step == last_step
                 save_due |= step % recipe.checkpoint.every == 0
                 if leaving or (save_due and update.applied):
@@ -136,19 +147,48 @@ class Trainer:
                 if leaving:
                     return
 
+    def _has_routes(self, stage: StagePlan) -> bool:
+        """Whether the indexers have by now had an update to learn from."""
+        return stage.had_routes or self.learned_from > indexer_onset(stage.spec, stage.config).position
+
+    def _require_learning(self, stage: StagePlan) -> None:
+        """A stage that has taught nothing gets no last checkpoint, so nothing after it takes its weights as trained."""
+        if not self.learned_from:
+            problem = "no update changed the weights: each was skipped, or had a gradient or a rate of 0"
+            fix = "check the loss weights, the rates, and that the data has targets and long enough documents"
+        elif stage.has_routes and not self._has_routes(stage):
+            problem = f"the indexers learned nothing, as no update had a document of over {self.learned_from} tokens"
+            fix = "add steps or longer documents, or use a smaller local_window"
+        else:
+            return
+        self.writer.wait()
+        raise UserError(f"in stage {stage.name}, up to step {self.step}, {problem}; {fix}")
+
+    def _note_an_early_end(self) -> None:
+        """A run that was shortened to its present step has finished, and its checkpoint must say so."""
+        checkpoint = Checkpoint.of_step(self.writer.root, self.step)
+        if self.step == self.job.last_step and checkpoint.folder.is_dir() and not checkpoint.state.get("finished"):
+            run_folder.save_recipe(self.recipe)
+            text = manifest_text(checkpoint.state | {"finished": True}, checkpoint.files, checkpoint.version)
+            run_folder.replace_file(checkpoint.folder / MANIFEST, text)
+            self.source = CheckpointSource(Checkpoint(checkpoint.folder))
+
     def _save(self, engine: Engine) -> None:
+        config = engine.stage.config_after(self.step)
         state = {
             "step": self.step,
             "stage": engine.stage.name,
             "finished": self.step == self.job.last_step,
             "skipped": self.skipped,
+            "learned_from": self.learned_from,
             "adam_updates": engine.state.adam_updates,
-            "model": asdict(engine.stage.config_after(self.step)),
+            "model": asdict(replace(config, sparse=config.sparse and self._has_routes(engine.stage))),
             "init_model": asdict(self.job.init.config) if self.job.init else None,
             "dtype": str(engine.dtype).removeprefix("torch."),
             "tokenizer": self.job.tokenizer,
             "identity": identity(self.job, self.batches, self.step),
             "tuning": tuning(self.job, self.step),
+            "kept": kept(self.job, self.step),
         }
         # Weights whose last gradient was not finite may be past saving, so they displace no checkpoint.
         self.writer.save(self.step, engine.state.pieces_to_save(), state, prune=not self.skipped)

@@ -30,3 +30,9 @@ def test_an_unfinished_run_is_no_init_and_a_moved_one_is_not_missed(train, tmp_p
     assert not train("child", KL, init, "stop_after=1")
     (tmp_path / "parent").rename(tmp_path / "elsewhere")
     assert train("child", KL, init)
+
+
+def test_a_run_shortened_to_its_present_step_has_finished(train, tmp_path):
+    train("parent", LM, "stop_after=1")
+    assert train("parent", LM, "stages.lm.steps=1")
+    assert not train("child", KL, f"init={tmp_path / 'parent'}", "stop_after=1")

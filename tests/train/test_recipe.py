@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -59,6 +60,7 @@ SMOKE = (BUNDLED / "smoke.yaml").read_text()
         ("stages.*.name=a", "stages.a appears twice"),
         ("stages.*.steps=0", "every stage has `steps: 0`"),
         ("seq_len=100", r"seq_len is 100; use a multiple of model.summary.chunk_size \(8\)"),
+        ("data.skip=[[0,999999999999999999]]", "data.skip holds .* samples are numbered up to 1,000,000,000,000"),
         ("parallel.cp=2", "parallel.tp x parallel.cp is 1 x 2, .* launch a multiple of 2"),
         ("micro_batch_size=4", "batch_size is 2 in stage dense, .* use a multiple of 4"),
         ("data.train=nowhere/books", "data.train: .*nowhere/books.* `sksa-train prepare`"),
@@ -273,3 +275,34 @@ def test_a_recipe_has_at_most_256_stages():
     assert len(load_recipe("smoke", [f"stages={json.dumps(stages[1:])}"]).stages) == 256
     with pytest.raises(UserError, match="at most 256"):
         load_recipe("smoke", [f"stages={json.dumps(stages)}"])
+
+
+DISTILL = "losses: {distill_logits: 1, distill_attention: 1}"
+
+
+@pytest.mark.parametrize(
+    ("model", "stage", "message"),
+    [
+        ("layers=dsa", DISTILL, "the student is its own teacher"),
+        ("layers=sksa", DISTILL, "the student is its own teacher"),
+        ("layers=dsa", "losses: {distill_logits: 1, kl: 1}", "own teacher, and the backbone weights would learn"),
+        ("layers=dsa dsa.budget=128", "attention: sparse, losses: {distill_logits: 1, kl: 1}", "more than 128 tokens"),
+        ("layers=ksa summary.window_chunks=15", DISTILL, "own teacher, .* more than 128 tokens"),
+        ("layers=full", "train: [summary]", "no query reads a summary"),
+        ("layers=cksa summary.group_size=14", "train: [pooling]", "no query reads a pooled group"),
+        ("layers=cksa summary.group_size=14", "losses: {compress: 1}", "no query reads a pooled group"),
+        ("layers=dsa dsa.sink_tokens=127 dsa.kl_on_sinks=false", "losses: {kl: 1}", "local window and sinks"),
+        ("layers=dsa dsa.budget=1", "attention: sparse, losses: {lm: 1, kl: 1}", "no query selects two blocks"),
+        ("moe.experts=2 moe.intermediate_size=8", "losses: {balance: 1}", "every token goes to every expert"),
+        ("layers=dense", "warmup: 1", "its only update has the rate start_lr"),
+        # One token or chunk less, and the sample's last query has something to learn from.
+        ("layers=dsa dsa.budget=127", "attention: sparse, losses: {distill_logits: 1, kl: 1}", None),
+        ("layers=ksa summary.window_chunks=14", DISTILL, None),
+        ("layers=cksa summary.group_size=13", "train: [pooling], losses: {compress: 1}", None),
+        ("layers=dsa dsa.sink_tokens=126 dsa.kl_on_sinks=false", "losses: {kl: 1}", None),
+    ],
+)
+def test_a_stage_that_can_learn_nothing_is_refused(model, stage, message):
+    overrides = [*(f"model.{key}" for key in model.split()), f"stages=[{{name: a, steps: 1, lr: 1, {stage}}}]"]
+    with pytest.raises(UserError, match=f"stages.a: .*{message}") if message else nullcontext():
+        plan_job(load_recipe("smoke", overrides))
