@@ -74,7 +74,7 @@ class Checkpoint:
             raise (UserError if intact else DamagedCheckpoint)(problem)
         if not intact:
             newer = f", or of a later release (its format version is {version})" * (version > FORMAT_VERSION)
-            raise DamagedCheckpoint(f"{path} is damaged or edited{newer}")
+            raise DamagedCheckpoint(f"{path} is missing or damaged{newer}")
         if version > FORMAT_VERSION:
             raise UserError(f"{self.folder} has format version {version}; upgrade sksa-train to read it")
         for name in map(PurePosixPath, manifest["files"]):
