@@ -1,76 +1,115 @@
-"""Token-level DSA from index scores to gradients: our three operators, and Megatron-Core's functions."""
+"""Token-level DSA from an indexer's weights to gradients: our three operators, and Megatron-Core's chunked DSA.
+
+Its indexer is one plain dot product x, which two of our heads give as ReLU(x) - ReLU(-x). It has one key-value head.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType, SimpleNamespace
+from importlib.metadata import version
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from benchmarks.routes import random_indexer, realistic_indexer
 from benchmarks.timing import best_times, peak_tensor_bytes
 from sksa_train.ops import dsa_indexer, dsa_kl_loss, sparse_attention
-from sksa_train.ops.attention.twin import selection_tile
-from sksa_train.ops.plan.twin import union_factor
-from sksa_train.ops.visibility import Candidates, Selection
 
 HEADS, DIM, TOP_K = 8, 64, 256
-Result = tuple[Tensor, Tensor, Tensor]  # routes [T, K], attention [T, H, d], KL
+QUERY_CHUNKS = (16, 32, 64, 128, 256, 512)  # the peer's own default, all queries at once, may not fit in memory
+HAS_PEER = Version(version("megatron-core")).release >= (0, 21)
 
 
-def _ours(q: Tensor, k: Tensor, v: Tensor, index_q: Tensor, index_k: Tensor, w: Tensor) -> Result:
-    ends = [len(q)]
-    indices, *flat = dsa_indexer(index_q[None], index_k[None, :, None], w[None], ends, ends, TOP_K)
-    out = sparse_attention(q, k, v, indices, ends, ends)
-    return indices[:, 0], out, dsa_kl_loss(q, k, *flat, indices, ends, ends)
+class Layer(NamedTuple):
+    q: Tensor  # [T, H, d]
+    k: Tensor  # [T, 1, d]
+    v: Tensor
+    to_index_query: Tensor  # [d, 2d]
+    to_index_key: Tensor
+    hidden: Tensor  # [T, 2d]; an indexer passes no gradient to it
 
 
-def megatron_index_scores(dsa: ModuleType) -> Callable[..., Tensor]:
-    """A method in Megatron-Core 0.16, and a function in 0.19."""
-    return getattr(dsa, "_compute_index_scores", None) or partial(dsa.DSAIndexer._compute_index_scores, None)
+class Result(NamedTuple):
+    out: Tensor  # [T, H, d]
+    loss: Tensor
+    gradients: tuple[Tensor, ...]
 
 
-def _megatron(*inputs: Tensor) -> Result:
-    from megatron.core.transformer.experimental_attention_variant import dsa
-
-    q, k, v, index_q, index_k, w = (x[:, None] for x in inputs)
-    scores = megatron_index_scores(dsa)(index_q, w, index_k)
-    scores = scores + torch.full(scores.shape[1:], -torch.inf).triu_(1)
-    top = scores.topk(TOP_K).indices
-    out = dsa.unfused_dsa_fn(q, k, v, top, DIM**-0.5)
-    one_rank = SimpleNamespace(tp=SimpleNamespace(size=lambda: 1))
-    loss = dsa.compute_dsa_indexer_loss(scores, top, q.detach(), k.detach(), DIM**-0.5, 1.0, True, one_rank)
-    return top[0], out.view(-1, HEADS, DIM), loss
+def layer(n: int, make_indexer: Callable[..., tuple[Tensor, ...]]) -> Layer:
+    """The hidden state is an index query and key side by side, and each projection picks its half."""
+    index_query, index_key, _ = make_indexer(n, n, 1, DIM)
+    trained = [torch.randn(n, heads, DIM) for heads in (HEADS, 1, 1)] + list(torch.eye(2 * DIM).split(DIM))
+    return Layer(*(x.clone().requires_grad_() for x in trained), torch.cat([index_query[:, 0], index_key], 1))
 
 
-def _with_backward(forward: Callable[..., Result], inputs: list[Tensor], grad: Tensor) -> Result:
-    routes, out, loss = forward(*inputs)
-    torch.autograd.grad((out, loss), inputs, (grad, None))  # type: ignore[arg-type]
-    return routes, out.detach(), loss.detach()
+def ours(x: Layer) -> tuple[Tensor, Tensor]:
+    ends, signs = [len(x.q)], torch.tensor([1.0, -1.0])
+    index_query, index_key = (x.hidden[None, :, None] @ weight.T for weight in (x.to_index_query, x.to_index_key))
+    weights = (signs * DIM**-0.5).repeat(1, len(x.q), 1)
+    indices, *flat = dsa_indexer(index_query * signs[:, None], index_key, weights, ends, ends, TOP_K)
+    return sparse_attention(x.q, x.k, x.v, indices, ends, ends), dsa_kl_loss(x.q, x.k, *flat, indices, ends, ends)
+
+
+def peer(x: Layer, chunk: int) -> tuple[Tensor, Tensor]:
+    """With all its caches on, so that its backward selects nothing again."""
+    from megatron.core.transformer.experimental_attention_variant.dsa_min_memory import dsa_min_memory_gqa
+
+    indexer = SimpleNamespace(
+        config=SimpleNamespace(dsa_indexer_mode="simplified"),
+        linear_q=SimpleNamespace(weight=x.to_index_query),
+        linear_k=SimpleNamespace(weight=x.to_index_key),
+        index_topk=TOP_K,
+        index_head_dim=DIM,
+        index_rotary_dim=0,
+        rotary_pos_emb=None,
+        softmax_scale=DIM**-0.5,
+        pg_collection=SimpleNamespace(tp=SimpleNamespace(size=lambda: 1)),
+    )
+    out, loss = dsa_min_memory_gqa(
+        *(tensor[:, None] for tensor in (x.q, x.k, x.v, x.hidden)),
+        indexer,
+        softmax_scale=DIM**-0.5,
+        loss_coeff=1.0,
+        use_indexer_rope=False,
+        query_chunk_size=chunk,
+        cache_routing=True,
+        cache_indexer_k=True,
+        cache_selected_scores=True,
+        use_triton=False,
+    )
+    return out.view(-1, HEADS, DIM), loss
+
+
+def with_backward(forward: Callable[[Layer], tuple[Tensor, Tensor]], x: Layer, grad: Tensor) -> Result:
+    out, loss = forward(x)
+    return Result(out.detach(), loss.detach(), torch.autograd.grad((out, loss), x[:-1], (grad, torch.ones(()))))
+
+
+def _assert_same(actual: Result, expected: Result) -> None:
+    same_rows = torch.isclose(actual.out, expected.out, rtol=1e-3, atol=1e-4).flatten(1).all(1)
+    assert same_rows.float().mean() > 0.99  # rounding can flip a near tie
+    torch.testing.assert_close(actual.loss, expected.loss, rtol=1e-3, atol=0)
 
 
 def compare(n: int) -> None:
-    """Megatron-Core's cost does not depend on the routes, so it runs on the realistic ones only."""
-    q, k, v, grad = torch.randn(4, n, HEADS, DIM)
-    realistic, random = (
-        [x.requires_grad_() for x in (q, k, v, *make(n, n, HEADS, DIM))] for make in (realistic_indexer, random_indexer)
-    )
-    peer = partial(_with_backward, _megatron, realistic, grad)
-    peer_bytes, (top, expected, expected_loss) = peak_tensor_bytes(peer)
-    peer_time = best_times({"peer": peer}, 1)["peer"]
-    print(f"Megatron-Core: {peer_time:.1f} s, {peer_bytes / 2**20:,.0f} MiB", flush=True)
-    for name, inputs in (("realistic", realistic), ("random", random)):
-        ours = partial(_with_backward, _ours, inputs, grad)
-        n_bytes, (routes, out, loss) = peak_tensor_bytes(ours)
-        if inputs is realistic:
-            same = (routes == top.sort().values).all(1)[TOP_K:]  # rounding can flip a near tie
-            assert same.float().mean() > 0.99
-            torch.testing.assert_close(out[TOP_K:][same], expected[TOP_K:][same], rtol=1e-3, atol=1e-4)
-            torch.testing.assert_close(loss, expected_loss, rtol=1e-3, atol=0)
-        seconds, position = best_times({"ours": ours})["ours"], torch.arange(n, dtype=torch.int32)
-        factor = union_factor(Selection(routes, Candidates(position * 0, position + 1)), selection_tile(1), n)
+    if not HAS_PEER:
+        print(f"the peer needs Megatron-Core 0.21 (Python 3.12), and this is {version('megatron-core')}")
+        return
+    for name, make_indexer in (("drifting", realistic_indexer), ("random", random_indexer)):
+        run = partial(with_backward, x=layer(n, make_indexer), grad=torch.randn(n, HEADS, DIM))
+        peers = {str(chunk): partial(run, partial(peer, chunk=chunk)) for chunk in QUERY_CHUNKS}
+        by_chunk = best_times(peers, 1)
+        chunk = min(by_chunk, key=by_chunk.__getitem__)
+        sides = {"peer": peers[chunk], "ours": partial(run, ours)}
+        (peer_bytes, expected), (our_bytes, actual) = map(peak_tensor_bytes, sides.values())
+        _assert_same(actual, expected)
+        times = best_times(sides)
+        peer_time = min(times["peer"], by_chunk[chunk])
         print(
-            f"ours, {name} routes (union factor {factor:.1f}): {seconds:.2f} s, {peer_time / seconds:.1f}x; "
-            f"{n_bytes / 2**20:,.0f} MiB, {peer_bytes / n_bytes:.0f}x less",
+            f"{name} routes\n  Megatron-Core by query chunk: {', '.join(f'{c}: {s:.2f} s' for c, s in by_chunk.items())}"
+            f"\n  Megatron-Core in chunks of {chunk}: {peer_time:.2f} s, {peer_bytes / 2**20:,.0f} MiB"
+            f"\n  ours: {times['ours']:.2f} s, {our_bytes / 2**20:,.0f} MiB; {peer_time / times['ours']:.1f}x",
             flush=True,
         )
