@@ -107,8 +107,9 @@ def compare(n: int) -> None:
         _assert_same(actual, expected)
         times = best_times(sides)
         peer_time = min(times["peer"], by_chunk[chunk])
+        tried = ", ".join(f"{size}: {seconds:.2f} s" for size, seconds in by_chunk.items())
         print(
-            f"{name} routes\n  Megatron-Core by query chunk: {', '.join(f'{c}: {s:.2f} s' for c, s in by_chunk.items())}"
+            f"{name} routes\n  Megatron-Core by query chunk: {tried}"
             f"\n  Megatron-Core in chunks of {chunk}: {peer_time:.2f} s, {peer_bytes / 2**20:,.0f} MiB"
             f"\n  ours: {times['ours']:.2f} s, {our_bytes / 2**20:,.0f} MiB; {peer_time / times['ours']:.1f}x",
             flush=True,

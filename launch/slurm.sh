@@ -6,6 +6,7 @@
 #SBATCH --job-name sksa-train
 #SBATCH --ntasks-per-node 1
 #SBATCH --exclusive
+#SBATCH --mem 0
 #SBATCH --requeue
 #SBATCH --open-mode append
 #SBATCH --signal B:USR1@960
@@ -24,8 +25,8 @@ stop_in_time() {
         return 0
     fi
     time_is_up=true
-    # USR1 would kill torchrun, and srun answers TERM by killing its tasks. scancel reaches them gently.
-    scancel --signal TERM "$SLURM_JOB_ID" || true
+    # This reaches every process on every node. Only `launch` acts on USR1, whereas TERM would also end wandb's.
+    scancel --signal USR1 "$SLURM_JOB_ID" || true
 }
 trap stop_in_time USR1
 # On pre-emption or scancel the ranks get TERM from Slurm. Stay while they save, and do not requeue.
@@ -40,7 +41,7 @@ done
 status=0
 wait "$step" || status=$?
 
-# A signalled torchrun never returns 0, so 0 means that the command ended by itself.
+# A signalled `launch` never returns 0, so 0 means that the command ended by itself.
 if $time_is_up && ((status != 0 && ${SLURM_RESTART_COUNT:-0} < ${REQUEUES:-100})); then
     exec scontrol requeue "$SLURM_JOB_ID"
 fi

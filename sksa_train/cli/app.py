@@ -12,6 +12,8 @@ import typer
 from sksa_train.cli import commands
 from sksa_train.cli.mistakes import without_traceback
 from sksa_train.cli.quiet import quieten_libraries
+from sksa_train.cli.signals import follow_launcher
+from sksa_train.cli.triton_cache import use_a_cache_of_this_node
 
 _ONE_PROCESS = ("export", "plan", "prepare")
 
@@ -42,6 +44,8 @@ def _program(
                 f"only rank 0 runs `{context.invoked_subcommand}`; to run one on each rank, unset LOCAL_RANK", err=True
             )
         raise typer.Exit
+    if context.invoked_subcommand != "launch":
+        use_a_cache_of_this_node()
 
 
 def main() -> None:
@@ -51,6 +55,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # The `deepspeed` launcher adds this argument, and also sets LOCAL_RANK.
     arguments = [argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")]
+    if "TORCHELASTIC_RUN_ID" in os.environ or arguments != sys.argv[1:]:
+        follow_launcher()
     with without_traceback():
         if status := app(arguments or ["--help"], prog_name="sksa-train", standalone_mode=False):
             sys.exit(status)

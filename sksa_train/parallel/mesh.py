@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from sksa_train.errors import UserError
+from sksa_train.parallel.network import choose_gloo_interface
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ def join_job(timeout_minutes: int = 30) -> torch.device:
         if "WORLD_SIZE" in os.environ:
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             store = _unused_part(store, rank, size, timeout)
+            choose_gloo_interface(store, rank, size)
         else:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
             store, rank, size = dist.HashStore(), 0, 1

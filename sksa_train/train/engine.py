@@ -3,16 +3,19 @@
 import logging
 import math
 from collections import defaultdict
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime import bf16_optimizer
 
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.parameters import is_expert, is_norm_or_bias, parameter_group
 from sksa_train.model.passes import Pass, RowSample
+from sksa_train.ops.runtime.fusion import expect_rows
 from sksa_train.parallel.layers import TensorParallelParts
 from sksa_train.parallel.mesh import Mesh, compute_dtype
 from sksa_train.parallel.sharded_view import view_of
@@ -26,6 +29,8 @@ from sksa_train.train.zero_state import ZeroState, forgetting_recomputed_modules
 deepspeed.utils.logger.setLevel(logging.ERROR)
 # Otherwise a CPU job starts by compiling a shared-memory all-reduce for most of a minute.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# ZeRO-1 in bf16 would print its memory, and collect garbage, twice for each group.
+bf16_optimizer.see_memory_usage = lambda *_, **__: None
 BUCKET_ELEMENTS = 10**8
 
 
@@ -58,6 +63,7 @@ class Engine:
         self.dtype = compute_dtype(recipe.dtype, mesh.device)
         # ZeRO-2 would average a gradient larger than its bucket in bf16. ZeRO-3 cannot sum, but averages in fp32.
         self._averages = recipe.parallel.zero == 3
+        expect_rows(stage.seq_len * recipe.micro_batch_size // mesh.cp.size())
         deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
         partition_at_once = deepspeed.zero.Init(
             data_parallel_group=mesh.replicas,
@@ -81,11 +87,14 @@ class Engine:
             config=self._deepspeed_config(),
             dist_init_required=False,
         )
+        # Only ZeRO-1 in bf16 uses this size. It would join its flat buffers in a copy; each alone is summed in place.
+        self.deepspeed.allreduce_gradients = partial(self.deepspeed.allreduce_gradients, bucket_size=0)
         self.state = ZeroState(zero, self.lm, mesh)
 
     def _adam(self) -> torch.optim.Optimizer:
         spec, settings, groups = self.stage.spec, self.recipe.optimizer, defaultdict(list)
-        for name, parameter in self.lm.named_parameters():
+        # ZeRO lays a group's weights end to end, and kernels want them at multiples of 16 bytes. Odd sizes go last.
+        for name, parameter in sorted(self.lm.named_parameters(), key=lambda item: -math.gcd(_size(item[1]), 8)):
             if parameter.requires_grad:
                 peak = spec.indexer_lr if spec.indexer_lr and parameter_group(name) == "indexer" else spec.lr
                 decay = 0.0 if is_norm_or_bias(name) else settings.weight_decay
@@ -101,7 +110,7 @@ class Engine:
         )
 
     def _deepspeed_config(self) -> dict[str, Any]:
-        trained = sum(getattr(p, "ds_numel", p.numel()) for p in self.lm.parameters() if p.requires_grad)
+        trained = sum(_size(p) for p in self.lm.parameters() if p.requires_grad)
         bucket = min(BUCKET_ELEMENTS, trained + 1024)
         return {
             "train_micro_batch_size_per_gpu": 1,
@@ -169,6 +178,11 @@ class Engine:
 
     def close(self) -> None:
         self.deepspeed.destroy()
+
+
+def _size(parameter: torch.Tensor) -> int:
+    """Also of a weight that ZeRO-3 has emptied."""
+    return getattr(parameter, "ds_numel", parameter.numel())
 
 
 def _as_deepspeed_mpu(mesh: Mesh) -> SimpleNamespace:

@@ -1,15 +1,17 @@
 """Every key of a recipe. The docstrings here are the recipe reference."""
 
 import os
+from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
-from sksa_train.model.config import MAX_POSITIONS
+from sksa_train.model.config import MAX_POSITIONS, ConfigError
 from sksa_train.model.parameters import ParameterGroup
 from sksa_train.ops.runtime.backend import Backend
 
 MAX_STAGES = 256
+MAX_BATCH_TOKENS = 2**30  # the host reads a batch whole, and the next one beside it
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -26,11 +28,37 @@ def _as_groups(value: Any) -> Any:
     return [value] if isinstance(value, str) and value != "all" else value
 
 
-Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
-Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
-Weight = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
+def _within(most: float, value: float) -> float:
+    if value > most:
+        raise ValueError(f"the most is {most:,}")
+    if 0 < value < 1e-30:  # fp32 would make 0 of it, or of its square
+        raise ValueError("the least above 0 is 1e-30")
+    return value
+
+
+def _at_most(most: float) -> AfterValidator:
+    return AfterValidator(partial(_within, most))
+
+
+def _check_tokens(key: str, samples: int, seq_len: int) -> None:
+    if samples * seq_len > MAX_BATCH_TOKENS:
+        raise ConfigError(
+            key,
+            f"is {samples}; it counts samples, and at seq_len {seq_len} the most is {MAX_BATCH_TOKENS // seq_len:,}",
+        )
+
+
+_Whole = Annotated[int, BeforeValidator(_not_a_flag)]
+_Real = Annotated[float, BeforeValidator(_not_a_flag)]
+Count = Annotated[_Whole, Field(gt=0), _at_most(2**63 - 1)]
+Natural = Annotated[_Whole, Field(ge=0), _at_most(2**64 - 1)]
+Positive = Annotated[_Real, Field(gt=0), _at_most(3e38)]  # about the most that fp32 holds
+Weight = Annotated[_Real, Field(ge=0), _at_most(3e38)]
 Length = Annotated[Count, Field(le=MAX_POSITIONS)]
+Samples = Annotated[Count, _at_most(2**18)]
+Ranks = Annotated[Count, _at_most(2**16)]
+Peak = Annotated[Positive, _at_most(10)]  # far past any rate that trains, and short of 3e4 typed for 3e-4
+Rate = Annotated[Weight, _at_most(10)]
 Beta = Annotated[Weight, Field(lt=1)]
 Weights = Annotated[dict[str, Positive], Field(min_length=1), BeforeValidator(_as_weights)]
 
@@ -70,7 +98,7 @@ class LossWeights(Section):
 class Stage(Section):
     name: Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
     """Names the stage in logs and overrides."""
-    steps: Natural
+    steps: Annotated[Natural, _at_most(10**9)]
     """Updates. With 0 the stage trains nothing, but its `model` changes hold for later stages."""
     train: Annotated[Literal["all"] | list[ParameterGroup], BeforeValidator(_as_groups)] = "all"
     """What trains: `all` that the losses reach, or some of backbone, summary, pooling and indexer."""
@@ -80,23 +108,23 @@ class Stage(Section):
     """Whether S-KSA and DSA layers attend to everything or to their routes."""
     kl_rows: Literal["auto", "all"] | Count = "auto"
     """About how many query rows of a sample the KL covers. `auto` samples in a warm-up of the indexers alone."""
-    lr: Positive
+    lr: Peak
     """The peak learning rate."""
-    indexer_lr: Positive | None = None
+    indexer_lr: Peak | None = None
     """The indexers' peak, if it differs. Their schedule has the same shape."""
     warmup: Natural = 0
     """Updates over which the rate rises linearly from `start_lr`."""
-    start_lr: Weight = 0
+    start_lr: Rate = 0
     """Where the warm-up starts."""
     decay: Natural = 0
     """Final updates over which the rate falls linearly to `min_lr`."""
-    min_lr: Weight = 0
+    min_lr: Rate = 0
     """Where the decay ends."""
     anneal_steps: Count | None = None
     """Updates over which `model.summary.mix_coeff` falls to 0."""
     seq_len: Length | None = None
     """Overrides the recipe's for this stage."""
-    batch_size: Count | None = None
+    batch_size: Samples | None = None
     """Overrides the recipe's for this stage."""
     model: dict[str, Any] = {}
     """Changes to the model from this stage on: layer kinds, RoPE, a budget."""
@@ -105,9 +133,9 @@ class Stage(Section):
 class Optimizer(Section):
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """AdamW's decay rates."""
-    eps: Positive = 1e-8
+    eps: Annotated[Positive, _at_most(1)] = 1e-8
     """AdamW's denominator term."""
-    weight_decay: Weight = 0.01
+    weight_decay: Rate = 0.01
     """Not applied to norms and biases."""
     clip: Weight = 1.0
     """The largest global gradient norm; 0 for no clipping."""
@@ -116,15 +144,15 @@ class Optimizer(Section):
 
 
 class Parallel(Section):
-    tp: Count = 1
+    tp: Ranks = 1
     """Tensor-parallel ranks: they split heads, the columns of MLPs and experts, and the vocabulary."""
-    cp: Count = 1
+    cp: Ranks = 1
     """Context-parallel ranks: they split each document."""
-    ep: Count = 1
+    ep: Ranks = 1
     """Expert-parallel ranks: so many of the dp x cp ranks deal each layer's experts out between them."""
     zero: Literal[1, 2, 3] = 2
     """The ZeRO stage. It shards over the dp x cp ranks."""
-    timeout_minutes: Count = 30
+    timeout_minutes: Annotated[Count, _at_most(14 * 24 * 60)] = 30
     """How long a rank waits for the others in a step before it fails."""
 
 
@@ -143,7 +171,7 @@ class Log(Section):
 class Evaluation(Section):
     every: Count | None = None
     """Updates between held-out losses. Each stage also ends with one."""
-    samples: Count = 8
+    samples: Samples = 8
     """How many held-out samples."""
 
 
@@ -179,9 +207,9 @@ class Recipe(Section):
     data: Data
     seq_len: Length
     """Slots per sample: text tokens, and the padding of documents to whole chunks."""
-    batch_size: Count
+    batch_size: Samples
     """Samples per update, over all ranks."""
-    micro_batch_size: Count = 1
+    micro_batch_size: Samples = 1
     """Samples that a rank runs at once. Accumulation follows from this and the world size."""
     stages: Annotated[list[Stage], Field(min_length=1, max_length=MAX_STAGES)]
     optimizer: Optimizer = Optimizer()
@@ -205,3 +233,18 @@ class Recipe(Section):
     """Checkpoint and leave after this many updates in all. Schedules are unchanged."""
     time_limit_minutes: Positive | None = None
     """Checkpoint and leave once this launch has run so long."""
+
+    @field_validator("stages")
+    @classmethod
+    def _limit_batches(cls, stages: list[Stage], info: ValidationInfo) -> list[Stage]:
+        for stage in stages:
+            samples, seq_len = (getattr(stage, key) or info.data.get(key, 1) for key in ("batch_size", "seq_len"))
+            _check_tokens(f"{stage.name}.batch_size", samples, seq_len)
+        return stages
+
+    @field_validator("eval")
+    @classmethod
+    def _limit_held_out_samples(cls, section: Evaluation, info: ValidationInfo) -> Evaluation:
+        for stage in info.data.get("stages", ()):
+            _check_tokens("samples", section.samples, stage.seq_len or info.data.get("seq_len", 1))
+        return section

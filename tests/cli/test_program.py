@@ -11,6 +11,9 @@ import torch
 from sksa_train.cli import mistakes
 from sksa_train.cli.app import main
 from sksa_train.cli.commands.launch import _first_ending
+from sksa_train.errors import UserError
+from sksa_train.train.recipe import Recipe
+from sksa_train.train.recipe_file import load_recipe
 from tests.train.jobs import run
 
 EVERY_HELP = """
@@ -62,11 +65,45 @@ def program(monkeypatch, capsys, tmp_path):
         ("launch --nodes 2 train smoke", 1, "add --head"),
         ("launch --head 127.0.0.1:29500 train smoke", 1, "say how many with --nodes"),
         ("launch --nodes 2 --head 127.0.0.1:abc train smoke", 1, "use HOST:PORT"),
+        ("launch --ranks 2 train smoke --seed 1", 2, "No such option: --seed. A recipe's keys"),
+        ("launch --ranks 2 trian smoke", 2, "Did you mean 'train'?"),
+        ("launch --ranks 100000 train smoke", 2, "256"),
+        ("train smoke batch_size=1000000000", 1, "batch_size is '1000000000'; the most is 262,144"),
+        ("train smoke batch_size=65536 seq_len=32768", 1, "counts samples, and at seq_len 32768 the most is 32,768"),
+        ("train smoke eval.samples=65536 seq_len=32768", 1, "eval.samples is 65536; it counts samples"),
+        ("train smoke parallel.timeout_minutes=99999999999999", 1, "the most is 20,160"),
+        ("train smoke stages.*.lr=3e4", 1, "lr is '3e4'; the most is 10"),
+        ("train smoke optimizer.eps=1e-50", 1, "the least above 0 is 1e-30"),
     ],
 )
 def test_a_mistake_gets_one_line(program, line, status, message):
     found, printed = program(line)
     assert found == status and printed.startswith("error: ") and printed.count("\n") == 1 and message in printed
+
+
+def numbers_in(schema, definitions, key=""):
+    if "$ref" in schema:
+        schema = definitions[schema["$ref"].rpartition("/")[2]]
+    if schema.get("type") in ("integer", "number"):
+        yield key
+    for form in schema.get("anyOf", ()):
+        yield from numbers_in(form, definitions, key)
+    for name, entry in schema.get("properties", {}).items():
+        name, entry = ("stages.*", entry["items"]) if name == "stages" else (name, entry)
+        yield from numbers_in(entry, definitions, f"{key}.{name}".lstrip("."))
+
+
+def test_every_number_of_a_recipe_has_a_limit():
+    schema = Recipe.model_json_schema()
+    keys = list(numbers_in(schema, schema["$defs"]))
+    assert {"seed", "stages.*.losses.kl", "time_limit_minutes"} < set(keys)
+    for key in keys:
+        with pytest.raises(UserError, match=rf"{key.rpartition('.')[2]} is '1000.*; (the most is|input should be)"):
+            load_recipe("smoke", [f"{key}={10**40}"])
+
+
+def test_a_launched_commands_help_prints_once(program):
+    assert program("launch --ranks 2 eval x --no-retrieval --help") == program("eval --help")
 
 
 def test_no_arguments_give_the_help_and_there_is_a_version(program):

@@ -26,7 +26,7 @@ def test_two_nodes_check_a_recipe_and_leave_its_run_alone(tmp_path):
     settings = [f"output_dir={folder}", f"data.train={corpus}", "parallel.cp=2", "model.layers=[cksa, sksa]"]
     settings += ["model.num_hidden_layers=2", "stages.distill.steps=0", "stages.sparse.steps=1000000", "batch_size=64"]
     settings += ["model.moe={experts: 4, intermediate_size: 8, layers: [0, 1]}", "parallel.ep=2"]
-    cluster = {"NODES": "2", "RANKS_PER_NODE": "1", "HEAD": f"127.0.0.1:{free_port()}", "PET_LOCAL_ADDR": "127.0.0.1"}
+    cluster = {"NODES": "2", "RANKS_PER_NODE": "1", "HEAD": f"127.0.0.1:{free_port()}"}
     command, logs = [ROOT / "launch/torchrun.sh", "check", EVERY_KIND, *settings, "--steps", "2"], tmp_path / "log"
     with logs.open("a") as log:
         options = {"cwd": ROOT, "env": clean_environment(**ON_LOOPBACK, **cluster), "stdout": log, "stderr": log}
@@ -48,7 +48,7 @@ def test_two_nodes_check_a_recipe_and_leave_its_run_alone(tmp_path):
 
 def test_a_node_that_waits_in_vain_says_where():
     head = f"127.0.0.1:{free_port()}"
-    cluster = {"NODES": "2", "RANKS_PER_NODE": "1", "HEAD": head, "PET_LOCAL_ADDR": "127.0.0.1"}
+    cluster = {"NODES": "2", "RANKS_PER_NODE": "1", "HEAD": head}
     command = [ROOT / "launch/torchrun.sh", "train", "smoke"]
     result = run(command, check=False, PET_RDZV_CONF="join_timeout=1", **cluster, **ON_LOOPBACK)
     assert result.returncode == 1 and "Traceback" not in result.stderr

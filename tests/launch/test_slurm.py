@@ -10,17 +10,20 @@ from contextlib import contextmanager
 import pytest
 
 from tests.launch.test_launchers import AWKWARD, ON_LOOPBACK
+from tests.train.faults import logged_steps, wandb_launches
 from tests.train.jobs import EVERY_KIND, ROOT, clean_environment, write_random_corpus
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scripts are for Linux clusters")
 SLURM = {
     "srun": 'echo $$ > "$STATE/step"; shift 5; exec "$@"',
-    "scancel": 'test "$1 $3" = "--signal 7" && kill -s "$2" "$(cat "$STATE/step")"',
+    # Like Slurm, it signals every process of the step.
+    "scancel": "family() { echo $1; for child in $(cat /proc/$1/task/*/children); do family $child; done; }\n"
+    'test "$1 $3" = "--signal 7" && kill -s "$2" $(family "$(cat "$STATE/step")" 2>/dev/null)',
     "scontrol": 'if [ "$1" = show ]; then printf "a\\nb\\n"; else find "$STATE" > "$STATE/$1 $2"; fi',
 }
-# Ends by itself with the status that it is given, or else "saves" for a moment after a TERM.
+# Ends by itself with the status that it is given, or else "saves" for a moment after a signal.
 FAKE_JOB = """echo "$NODES $HEAD" > "$STATE/cluster"; test "$1" = wait || exit "$1"
-trap 'sleep 0.2; touch "$STATE/saved"; exit 1' TERM; touch "$STATE/started"; while :; do sleep 0.02; done"""
+trap 'sleep 0.2; touch "$STATE/saved"; exit 1' TERM USR1; touch "$STATE/started"; while :; do sleep 0.02; done"""
 
 
 @contextmanager
@@ -51,7 +54,9 @@ def test_a_real_run_is_saved_before_it_is_requeued(tmp_path, capfd):
     run = tmp_path / AWKWARD
     arguments = [f"output_dir={run}", f"data.train={write_random_corpus(tmp_path / 'corpus', [500])}"]
     node = {"SLURM_JOB_NUM_NODES": "1", "RANKS_PER_NODE": "1", "LAUNCH_DIR": ""}
-    with batch_job(tmp_path, "train", EVERY_KIND, *arguments, "stages.distill.steps=10000", **node) as job:
+    with batch_job(
+        tmp_path, "train", EVERY_KIND, *arguments, "stages.distill.steps=10000", "wandb.mode=offline", **node
+    ) as job:
         wait_for(run / "metrics.jsonl", job)
         job.send_signal(signal.SIGUSR1)
         assert job.wait(300) == 0
@@ -59,6 +64,13 @@ def test_a_real_run_is_saved_before_it_is_requeued(tmp_path, capfd):
     assert str(checkpoint / "manifest.json") in (tmp_path / "requeue 7").read_text()
     printed = capfd.readouterr()
     assert "stopped by a signal" in printed.out and printed.err == ""
+    assert "wandb failed" not in printed.out
+    assert [row["step"] for row in wandb_launches(run)[0].rows] == logged_steps(run)
+
+
+def test_the_job_asks_for_all_of_a_nodes_memory():
+    """`--exclusive` grants the processors alone, and Slurm ends a job that passes its default memory."""
+    assert "#SBATCH --mem 0" in (ROOT / "launch/slurm.sh").read_text().partition("\nset ")[0].splitlines()
 
 
 @pytest.mark.parametrize("status", [0, 3])

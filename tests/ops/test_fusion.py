@@ -1,23 +1,35 @@
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor
+from torch._inductor.graph import GraphLowering
 
 from sksa_train.model.config import MoeConfig
-from sksa_train.ops.runtime.fusion import set_fusion
+from sksa_train.ops.runtime import fusion
+from sksa_train.ops.runtime.fusion import expect_rows, fused, set_fusion
 from tests.model.test_decoder import BASE, random_model, random_tokens, run_pack
 
 LAST_LAYER = (*[0] * (BASE.num_hidden_layers - 1), 1)
 
 
 @pytest.fixture
-def traced(monkeypatch):
-    """Graphs are captured and differentiated as on a GPU, but no code is generated for them."""
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+def hinted(monkeypatch):
+    """As on a GPU."""
+    monkeypatch.setattr(fusion, "_UNHINTED_DEVICES", ())
+    monkeypatch.setattr(fusion, "_expected_rows", 1000)
     yield
     set_fusion(False)
+
+
+@pytest.fixture
+def traced(hinted, monkeypatch):
+    """Graphs are captured and differentiated, but no code is generated for them."""
+    compile = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function, dynamic, options: compile(function, dynamic=dynamic, backend="aot_eager")
+    )
 
 
 def gradients(lengths, fuse):
@@ -35,3 +47,27 @@ def test_fused_layers_match_under_recompute_and_compile_once(traced):
         graphs.append(counters["stats"]["unique_graphs"])
     assert graphs[0] > 0
     assert len(set(graphs)) == 1
+
+
+def test_inductor_sees_the_stages_rows_and_is_deterministic_in_every_compile(hinted, monkeypatch):
+    seen, codegen = [], GraphLowering.codegen
+
+    def watched(graph):
+        (rows,) = {x.get_size()[0] for x in graph.graph_inputs.values() if len(getattr(x, "shape", ())) == 2}
+        seen.append((graph.is_backward, graph.sizevars.shape_env.backed_var_to_val[rows], inductor.deterministic))
+        return codegen(graph)
+
+    @fused
+    def scaled(x, weight):
+        return (x * weight).sin()
+
+    monkeypatch.setattr(GraphLowering, "codegen", watched)
+    set_fusion(True)
+    weight = torch.randn(8, requires_grad=True)
+    with inductor.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        for tokens, rows in [(100, 7), (100, 150), (100, 151), (800, 7), (20, 7), (100, 90)]:
+            expect_rows(tokens)
+            x = torch.randn(rows, 8)
+            (gradient,) = torch.autograd.grad(scaled(x, weight).sum(), weight)
+            torch.testing.assert_close(gradient, ((x * weight).cos() * x).sum(0))
+    assert seen == [(backward, hint, True) for hint in (150, 1200, 30) for backward in (False, True)]

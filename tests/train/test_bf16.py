@@ -8,7 +8,7 @@ import torch
 from sksa_train.model.parameters import initial_value
 from sksa_train.train.job import plan_job
 from sksa_train.train.recipe_file import load_recipe
-from tests.train.faults import assert_same_run
+from tests.train.faults import LM_ONLY, around_updates, assert_same_run
 from tests.train.jobs import assert_tensors_close, curve, gradients, run, stored_tensors, torchrun, write_random_corpus
 
 pytestmark = [pytest.mark.xdist_group("bf16"), pytest.mark.parametrize("zero", [1, 2, 3])]
@@ -48,6 +48,20 @@ def test_master_weights_take_updates_that_bf16_cannot_hold(zero, train_small, tm
         moved = (after - initial_value(name, after.shape, config, 0)).abs()
         assert float(moved.median()) == pytest.approx(1e-5, rel=0.03)  # Adam's first step is lr
         assert moved.max() < 1.03e-5
+
+
+def test_an_odd_sized_bias_misaligns_no_other_weight(zero, train_small, tmp_path):
+    offsets = {}
+
+    def note_offsets(engine, step):
+        yield
+        offsets.update({name: x.data_ptr() % 16 for name, x in engine.lm.named_parameters()})
+
+    model = ["model.layers=[cksa, cksa]", "model.summary.pooling=scalar", "model.summary.group_size=3"]
+    with around_updates(note_offsets):
+        train_small(tmp_path, *LM_ONLY, *model, f"parallel.zero={zero}", "dtype=bfloat16", "stop_after=1")
+    assert sum(name.endswith("bias") for name in offsets) == 2
+    assert not [name for name, offset in offsets.items() if offset and not name.endswith("bias")]
 
 
 def test_frozen_weights_keep_their_fp32_bits(zero, runs):

@@ -2,10 +2,16 @@
 
 import json
 import sys
+from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 
+from benchmarks.timing import peak_tensor_bytes
+from sksa_train.parallel.mesh import Mesh, join_job
+from sksa_train.train.batches import Batch, Counts, Pack
+from sksa_train.train.engine import Engine
 from sksa_train.train.job import plan_job
 from sksa_train.train.recipe_file import load_recipe
 from sksa_train.train.sizing.allocations import Allocations
@@ -102,3 +108,19 @@ def test_experts_stay_within_a_node_while_such_layouts_fit():
     needs = Needs(job, torch.device("cuda"))
     assert best_layouts(needs, 8, 8, 2**40, 1)[0].ep == 8
     assert best_layouts(needs, 8, 2, 2**40, 1)[0].ep == 2
+
+
+def test_zero_1_in_bf16_copies_one_gradient_at_a_time_as_planned(capsys):
+    """DeepSpeed would reduce its flat buffers, the norms' and the matrices', in one joined copy."""
+    job = plan_job(load_recipe(EVERY_KIND, overrides(SIZED["wide bf16 zero1"])))
+    stage, layout = next(stage for stage in job.stages if stage.name == "lm"), recipe_layout(job, 1)
+    mesh, tokens = Mesh.create(join_job(), 1, 1), np.arange(8)
+    batch = Batch([Pack(np.array([8]), tokens, tokens)] * 2, Counts(16, 16, {}), 0)
+
+    with closing(Engine(job.recipe, stage, mesh)) as engine:
+        engine.state.load_weights(lambda pieces: [piece.data.uniform_(-0.05, 0.05) for piece in pieces])
+        peak, _ = peak_tensor_bytes(lambda: engine.update(stage.first_step, batch, measure=False))
+    sums = 4 * count_weights(stage, 1)[0].trained  # made with the engine
+    planned = Needs(job, mesh.device).memory(stage, layout)
+    assert sums + peak == pytest.approx(planned.gradients + planned.activations, rel=0.1)
+    assert capsys.readouterr().out == ""

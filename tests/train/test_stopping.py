@@ -23,8 +23,10 @@ from tests.train.jobs import curve, stored_tensors
 pytestmark = pytest.mark.xdist_group("one rank")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_checkpoints_and_leaves(number, train_small, tmp_path, capsys):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_checkpoints_and_leaves(number, train_small, tmp_path, capsys, request):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
     handler = signal.getsignal(number)
     with after_step(1, lambda: signal.raise_signal(number)):
         assert not train_small(tmp_path)

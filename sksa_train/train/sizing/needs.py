@@ -78,12 +78,15 @@ class Needs:
         """All but the activations, which needs no dry run."""
         (parameters, trained, own_parameters, own_trained), width = self._held(stage, layout), self.dtype.itemsize
         bucket = min(BUCKET_ELEMENTS, trained)
-        moe, splits = stage.config.moe, layout.tp * layout.ep
-        projection = moe.experts * moe.intermediate_size * stage.config.hidden_size / splits  # of all a layer's experts
+        config, moe, splits = stage.config, stage.config.moe, layout.tp * layout.ep
+        projection = moe.experts * moe.intermediate_size * config.hidden_size / splits  # of all a layer's experts
         # Gradients wait in a bucket, two on a GPU, and are reduced in an fp32 copy of it, or of a larger tensor.
         reducing = bucket * width * (1 + self.on_gpu) + 4 * max(bucket, min(2 * projection, trained))
-        if layout.zero == 1:  # whole sums, with bf16 gradients beside them; what is in the bucket has left those
-            gradients = trained * (4 + width * (width < 4)) + reducing - bucket * width
+        if layout.zero == 1 and width < 4:  # no buckets: each whole gradient joins its sum through an fp32 copy
+            matrix = max(config.vocab_size, config.intermediate_size) * config.hidden_size / layout.tp
+            gradients = trained * (4 + width) + 4 * min(max(matrix, 2 * projection), trained)
+        elif layout.zero == 1:  # whole sums; what is in the bucket has left those
+            gradients = 4 * trained + reducing - bucket * width
         else:
             gradients = 4 * own_trained + reducing
         gathered = min(parameters, max(_GATHERED_ELEMENTS, 3 * projection))
