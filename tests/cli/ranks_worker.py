@@ -20,7 +20,7 @@ for sys.argv[1:] in script["commands"]:
 messages = []
 for arguments in script["mistakes"]:
     try:
-        app(arguments, standalone_mode=False)
+        app([word.replace("{rank}", rank) for word in arguments], standalone_mode=False)
     except UserError as error:
         messages.append(str(error))
 Path(f"messages{rank}").write_text(json.dumps(messages))

@@ -46,6 +46,7 @@ MISTAKES = {
     "train mine.yaml output_dir=books.txt": "cannot write to books.txt",
     "train mine.yaml output_dir=new init=run/export tokenizer=tiny": "not the one that run/export was trained with",
     "train mine.yaml output_dir=new tokenizer=null data.held_out=foreign model.vocab_size=300": "but foreign was",
+    "train mine.yaml output_dir=uneven stages.only.lr=1{rank}e-5": "0 and 1 differ: .*lr is 0.0001 and 0.00011",
     "eval run --data books": "eval already holds a report",
     "generate run --prompt one --tokenizer small": "gives token 2.., but the model has 257",
 }

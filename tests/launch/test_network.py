@@ -53,9 +53,10 @@ def test_on_one_node_gloo_stays_on_loopback(on_node):
 @pytest.mark.parametrize(
     ("routes", "head", "address", "settings"),
     [
-        (HEAD, "head", "head", ""),
+        (HEAD, "head", None, ""),
         (HEAD, "192.0.2.1", "192.0.2.1", ",is_host=true"),
-        (OTHER, "head", "192.0.2.2", ""),
+        (OTHER, "head", None, ""),
+        (OTHER, "192.0.2.1", "192.0.2.2", ""),
         (OTHER, "not up yet", None, ""),
     ],
 )
@@ -67,6 +68,6 @@ def test_nodes_wait_ten_minutes_and_give_addresses_that_others_reach(routes, hea
 
 def test_torchruns_own_variables_win(on_node):
     on_node(OTHER, PET_LOCAL_ADDR="mine", PET_RDZV_CONF="read_timeout=5")
-    options = _meeting_options("head")
+    options = _meeting_options("192.0.2.1")
     assert options["local-addr"] == "mine"
     assert utils._parse_rendezvous_config(options["rdzv-conf"]) == {"read_timeout": "5"}

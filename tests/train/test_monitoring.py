@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import time
 
+import psutil
 import pytest
 
 from sksa_train.train.metrics import read_metrics
@@ -28,13 +30,42 @@ def test_wandb_failing_to_start_does_not_stop_training(train_small, tmp_path, ca
     assert capsys.readouterr().out.count("wandb failed") == 1
 
 
-def test_wandb_going_away_does_not_stop_training(train_small, tmp_path, capsys):
+def end_wandbs_process():
+    time.sleep(1)  # a launch's folder is named by the second
+    (service,) = (child for child in psutil.Process().children() if child.name() == "wandb-core")
+    service.terminate()
+    service.wait(30)
+    time.sleep(0.2)
+
+
+def test_wandb_logs_on_after_a_schedulers_sigterm(train_small, tmp_path, capsys):
+    with after_step(3, end_wandbs_process):
+        train_small(tmp_path, "wandb.mode=offline", "stop_after=4")
+    assert [row["step"] for launch in wandb_launches(tmp_path) for row in launch.rows] == [1, 2, 3, 4]
+    assert "wandb" not in capsys.readouterr().out
+
+
+def test_wandb_going_away_again_does_not_stop_training(train_small, tmp_path, capsys):
+    with after_step(2, end_wandbs_process), after_step(3, end_wandbs_process):
+        train_small(tmp_path, "wandb.mode=offline", "stop_after=4")
+    assert logged_steps(tmp_path) == [1, 2, 3, 4]
+    assert capsys.readouterr().out.count("wandb failed") == 1
+
+
+def test_an_upload_that_was_cut_short_is_named(train_small, tmp_path, capsys, monkeypatch):
+    """Offline there is no upload to wait for, so the run is told that its wait ran out."""
     import wandb
 
-    with after_step(2, wandb.teardown):  # ends its service process
-        train_small(tmp_path, "wandb.mode=offline", "stop_after=3")
-    assert logged_steps(tmp_path) == [1, 2, 3]
-    assert "wandb failed" in capsys.readouterr().out
+    finish = wandb.Run.finish
+
+    def time_out(run, **options):
+        assert run.settings.finish_timeout_raises
+        finish(run, **options)
+        raise TimeoutError
+
+    monkeypatch.setattr(wandb.Run, "finish", time_out)
+    train_small(tmp_path, "wandb.mode=offline", "stop_after=1")
+    assert f"`wandb sync {next(tmp_path.glob('wandb/offline-run-*'))}`" in capsys.readouterr().out
 
 
 def test_the_profiler_traces_the_named_steps(train_small, tmp_path):

@@ -93,15 +93,15 @@ def _read_options(context: Context, command: list[str]) -> None:
 
 
 def _meeting_options(head: str) -> dict[str, str]:
-    """torchrun goes by host names, which other nodes may not know, and which may resolve to loopback."""
+    """torchrun goes by host names, also for the order of ranks. A head given by address suggests that they fail."""
     from torch.distributed.elastic.rendezvous.utils import _matches_machine_hostname
 
     from sksa_train.parallel.network import route_to
 
     settings, options = [f"read_timeout={_MEETING_SECONDS}"], {}
-    if route := route_to(head):
-        options["local-addr"] = os.environ.get("PET_LOCAL_ADDR", head if route.is_loopback else route.own)
-        if route.own == route.remote and not _matches_machine_hostname(head):
+    if (route := route_to(head)) and route.remote == head:
+        options["local-addr"] = os.environ.get("PET_LOCAL_ADDR", route.own)
+        if route.own == head and not _matches_machine_hostname(head):
             settings.append("is_host=true")
     return options | {"rdzv-conf": ",".join(filter(None, [*settings, os.environ.get("PET_RDZV_CONF")]))}
 
