@@ -3,6 +3,7 @@
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -13,7 +14,7 @@ from sksa_train.train.recipe import Recipe
 
 
 @cache  # an update of the files does not change the code that is running
-def _software() -> dict[str, str]:
+def _software() -> dict[str, Any]:
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     libraries = {name: version(name) for name in ("torch", "deepspeed", "megatron-core")}
     return {"the hash of sksa_train's code": xxhash.xxh32_hexdigest(source)} | libraries
@@ -21,7 +22,7 @@ def _software() -> dict[str, str]:
 
 def check_ranks_agree(recipe: Recipe) -> None:
     """Called by every rank."""
-    own = _software() | recipe.model_dump(mode="json")
+    own: dict[str, Any] = _software() | recipe.model_dump(mode="json")
     own["stages"] = {stage.pop("name"): stage for stage in own["stages"]}
     first, *others = from_all_ranks(own)
     for rank, other in enumerate(others, 1):
