@@ -14,7 +14,7 @@ from sksa_train.model.norms import HeadNorm
 from sksa_train.model.parts import Linear, Operand, Parts
 from sksa_train.model.passes import Losses, Notes, Pass
 from sksa_train.model.rope import Angles, angles_for, rotate
-from sksa_train.model.route_quality import route_quality
+from sksa_train.model.route_quality import count_ties, route_quality
 from sksa_train.model.summaries import Heads, chunk_attention, pool_groups
 from sksa_train.model.view import ALL_ROWS, ALL_TEXT, NO_ROWS, Call, Stream, Subset, View
 from sksa_train.model.visible import (
@@ -228,6 +228,7 @@ class IndexedAttention(Attention):
             with torch.no_grad():
                 whole = indexer if queried is ALL_ROWS else module(backbone, view, ALL_ROWS)._replace(key=indexer.key)
             notes.route_quality = route_quality(self._teacher(rows.text, None, ALL_ROWS, view), whole, own, view)
+            notes.ties = count_ties(whole, own, view)
         if run.kl:
             if queried is not taught:
                 indexer = Indexer(indexer.query[taught.index], indexer.key, indexer.weight[taught.index])

@@ -1,4 +1,4 @@
-"""The KL that trains an indexer to imitate its layer."""
+"""The KL that trains an indexer to imitate its layer, and the gradient that keeps it alive."""
 
 import numpy as np
 from torch import Tensor
@@ -6,12 +6,13 @@ from torch import Tensor
 from sksa_train.model.config import IndexerConfig
 from sksa_train.model.parts import Parts
 from sksa_train.model.passes import Notes, Pass
+from sksa_train.model.route_quality import FEWEST_TO_JUDGE
 from sksa_train.model.view import ALL_ROWS, Subset, View
 from sksa_train.model.visible import candidates_for, dense_visibility, has_choice
 from sksa_train.ops.attention.function import log_sum_exp
 from sksa_train.ops.kl.function import indexer_kl
 from sksa_train.ops.precomputed import LossWithGradients
-from sksa_train.ops.visibility import Indexer, Teacher, Visibility
+from sksa_train.ops.visibility import Candidates, Indexer, Teacher, Visibility
 
 _STRIPE = 128  # rows; whole tiles keep their neighbours, and short stripes even out the causal cost
 
@@ -61,9 +62,30 @@ def kl_loss(
         loss, (d_query, d_key, d_weight) = indexer_kl(
             teacher._replace(query=query, lse=lse), student, candidates, routes, run.backend, run.deterministic
         )
+        assert d_query is not None and d_weight is not None
+        d_query = _reviving(d_query, d_weight, indexer.key.detach(), candidates, routes)
         notes.kl = LossWithGradients(loss, (_spread(d_query, mine, n_rows), d_key, _spread(d_weight, mine, n_rows)))
     # Nothing here saves a tensor, so in warm-up recompute stops before the layer's attention.
     return parts.sum(notes.kl.attach(*map(parts.enter, indexer))) * run.kl_sample.stride
+
+
+def _reviving(d_query: Tensor, d_weight: Tensor, key: Tensor, candidates: Candidates, routes: Tensor | None) -> Tensor:
+    """The queries' gradient, with a way back for the rows that the KL can no longer move.
+
+    An indexer that is worse than a uniform guess lowers its KL soonest by making every q . k negative. Behind the
+    ReLU it then has no gradient, for good. Such a row gets that of the loss -sum_j q_j . k / sqrt(J e), where k is
+    its latest block's key, until one of its products is positive again. Every other row keeps its gradient.
+    """
+    if not len(key):
+        return d_query
+    if routes is None:
+        n_covered, latest = candidates.counts, candidates.counts - 1
+    else:
+        n_covered, latest = (routes >= 0).sum(1), routes.amax(1)
+    # d_weight[t, j] is a sum of ReLU(q_j . k) times the scores' gradients, so it tells which rows these are.
+    is_stuck = (d_weight == 0).all(1) & (n_covered > 1) & (candidates.counts >= FEWEST_TO_JUDGE)
+    pull = key[(candidates.origin + latest) * is_stuck] * (is_stuck * d_query.shape[1:].numel() ** -0.5)[:, None]
+    return d_query.sub_(pull[:, None].to(d_query.dtype))
 
 
 def _spread(gradient: Tensor | None, rows: Subset, n_rows: int) -> Tensor | None:

@@ -44,6 +44,7 @@ class Notes:
     attended: Attended | None = None
     kl: LossWithGradients | None = None
     route_quality: Tensor | None = None
+    ties: Tensor | None = None
     dense_output: Tensor | None = None  # the attention output of the teacher's pass, after `o_proj`
     experts: Tensor | None = None  # int64 [rows, top_k]
     dispatch: Any = None  # how rows get to those experts

@@ -10,7 +10,7 @@ from sksa_train.train.batches import Batch, Batches
 from sksa_train.train.engine import Engine, Update
 from sksa_train.train.flops import peak_flops
 from sksa_train.train.job import Job
-from sksa_train.train.metrics import Line, loss_values, peak_memory
+from sksa_train.train.metrics import Line, loss_values, peak_memory, ties_by_layer
 
 
 class Gauges:
@@ -41,12 +41,17 @@ class Gauges:
     def read(self, step: int, update: Update) -> Line:
         """Every rank must call this at the same step. It waits for the device."""
         engine, stage = self.engine, self.engine.stage
-        line = {"step": step, "stage": stage.name} | loss_values(engine.totals(update.measures))
+        totals = engine.totals(update.measures)
+        line = {"step": step, "stage": stage.name} | loss_values(totals)
         line |= {"grad_norm": engine.grad_norm, "lr": engine.lr} | self._speed(step)
         if stage.config.summary.mix_coeff:
             line["mix_coeff"] = stage.mix_coeff(step)
         if not update.applied:
             line["skipped"] = True
+        # Head weights can start at 0, and a stage's first update can have a rate of 0.
+        has_moved = stage.had_routes or step > stage.first_step + 1
+        if has_moved and (dead := [layer for layer, ties in ties_by_layer(totals).items() if ties.is_dead]):
+            line["dead_indexers"] = dead
         if self.evaluates(step):
             batch, indexed = self.batches.held_out(stage), stage.spec.losses.kl or stage.spec.attention == "sparse"
             for kind in ("dense", "sparse") if indexed else ("dense",):

@@ -5,7 +5,7 @@ import math
 import resource
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sksa_train.model.route_quality import RouteQuality
+from sksa_train.model.route_quality import RouteQuality, Ties
 from sksa_train.parallel.rank_zero import say
 from sksa_train.train.recipe import Recipe
 from sksa_train.train.run_folder import METRICS, UNDONE_METRICS, replace_file
@@ -39,15 +39,17 @@ _SHOWN = {
 
 
 def loss_values(totals: Mapping[str, list[float]]) -> Line:
-    """Losses as they are; route quality and expert load per layer, and as means over the layers."""
+    """Losses as they are; route quality, ties and expert load per layer, and as means over the layers."""
     line: Line = {}
     by_layer: dict[str, Line] = defaultdict(dict)
+    figures: dict[str, Callable[[list[float]], Line]]
+    figures = {"routes": _route_figures, "ties": _tie_figures, "experts": _load_figures}
     for name, values in totals.items():
         kind, _, layer = name.partition("/")
         if not layer:
             line[name] = values[0]
         elif any(values):
-            for figure, value in (_route_figures if kind == "routes" else _load_figures)(values).items():
+            for figure, value in figures[kind](values).items():
                 by_layer[figure][f"{figure}/layer_{layer}"] = value
     for figure, layers in by_layer.items():
         line |= {figure: float(np.mean(list(layers.values())))} | layers
@@ -57,6 +59,17 @@ def loss_values(totals: Mapping[str, list[float]]) -> Line:
 def _route_figures(sums: list[float]) -> Line:
     rows, *others = sums
     return {field: value / rows for field, value in zip(RouteQuality._fields[1:], others, strict=True)}
+
+
+def _tie_figures(sums: list[float]) -> Line:
+    ties = Ties(*sums)
+    return {"tied_rows": ties.tied / ties.rows}
+
+
+def ties_by_layer(totals: Mapping[str, list[float]]) -> dict[int, Ties]:
+    """Of the layers that had rows to judge by."""
+    found = {int(name.removeprefix("ties/")): Ties(*x) for name, x in totals.items() if name.startswith("ties/")}
+    return {layer: ties for layer, ties in found.items() if ties.rows}
 
 
 def _load_figures(rows: list[float]) -> Line:
@@ -86,6 +99,8 @@ def progress_line(line: Line, last_step: int) -> str:
     parts.append(f"eta {timedelta(seconds=round(line['eta_s']))}")
     if line.get("skipped"):
         parts.append("SKIPPED: non-finite gradient")
+    if dead := line.get("dead_indexers"):
+        parts.append(f"DEAD indexers: layer {', '.join(map(str, dead))}")
     for kind in ("dense", "sparse"):
         if (loss := line.get(f"held_out_loss_{kind}")) is not None:
             parts.append(f"held-out {kind} {loss:.4f}")

@@ -6,7 +6,7 @@ they add up, over micro-batches and ranks, to the same value in every layout.
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -16,18 +16,20 @@ from sksa_train.model.decoder import CausalLM
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import View
 from sksa_train.ops.lm_loss import IGNORE
-from sksa_train.train.batches import Counts, Pack
-from sksa_train.train.recipe import LossWeights
 
-# Detached shares of the step's values: "lm_loss" and the like, "routes/LAYER" for `RouteQuality`
-# and "experts/LAYER" for each expert's rows.
+if TYPE_CHECKING:  # they would import pydantic
+    from sksa_train.train.batches import Counts, Pack
+    from sksa_train.train.recipe import LossWeights
+
+# Detached shares of the step's values: "lm_loss" and the like, "routes/LAYER" for `RouteQuality`,
+# "ties/LAYER" for `Ties` and "experts/LAYER" for each expert's rows.
 Measures = dict[str, Tensor]
 
 
 class Request(NamedTuple):
     run: Pass
-    weights: LossWeights
-    counts: Counts
+    weights: "LossWeights"
+    counts: "Counts"
     measure: bool  # report the LM and balance losses even if they train nothing
 
 
@@ -36,7 +38,7 @@ class Objective(nn.Module):
         super().__init__()
         self.lm = lm
 
-    def forward(self, pack: Pack, request: Request, measures: Measures) -> Tensor:
+    def forward(self, pack: "Pack", request: Request, measures: Measures) -> Tensor:
         """Returns the weighted loss, and adds its parts to `measures`."""
         run, weights, counts, measure = request
         tokens, labels = run.view.pick(pack.tokens, 0), run.view.pick(pack.labels, IGNORE)
@@ -75,13 +77,14 @@ class Objective(nn.Module):
 
         found = {f"{name}_loss": value for name, value in parts.items()}
         found |= {f"routes/{layer}": x.route_quality for layer, x in enumerate(notes) if x.route_quality is not None}
+        found |= {f"ties/{layer}": x.ties for layer, x in enumerate(notes) if x.ties is not None}
         found |= {f"experts/{layer}": x.expert_load for layer, x in enumerate(notes) if x.expert_load is not None}
         for name, value in found.items():
             measures[name] = measures.get(name, 0) + value.detach()
-        return torch.stack(terms).sum()
+        return torch.stack(terms).sum() if terms else hidden.new_zeros(())
 
 
-def _sample_rows(pack: Pack, view: View) -> Tensor:
+def _sample_rows(pack: "Pack", view: View) -> Tensor:
     """[samples, text rows]: 1 where a row is a real token of that sample."""
     sample = np.searchsorted(pack.sample_starts, view.runs.document[view.run], side="right") - 1
     return view.tensor((sample == np.arange(len(pack.sample_starts))[:, None]) & view.is_real, torch.float32)

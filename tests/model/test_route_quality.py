@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sksa_train.model.config import SksaConfig
-from sksa_train.model.route_quality import RouteQuality, route_quality
+from sksa_train.model.route_quality import RouteQuality, Ties, count_ties, route_quality
 from sksa_train.model.view import View
 from sksa_train.ops.visibility import Indexer, Teacher
 
@@ -39,3 +39,28 @@ def test_a_pack_gives_the_sum_of_its_documents(scratch, monkeypatch):
     alone = sum(quality([n], *document) for n, document in zip(lengths, documents, strict=True))
     assert alone[0] == 31 + 0 + 4 + 141 + 12
     torch.testing.assert_close(quality(lengths, *map(torch.cat, zip(*documents, strict=True))), alone)
+
+
+@pytest.mark.parametrize(
+    ("query", "weight", "key", "is_dead"),
+    [
+        (1, 1, torch.arange(40.0), False),
+        (1, -1, torch.arange(40.0), False),
+        (1, 1, torch.eye(40)[5], False),  # one block stands out, and the others share the worst score
+        (-1, 1, torch.arange(40.0), True),
+        (1, 0, torch.arange(40.0), True),
+        (1, 1, torch.eye(40)[0], True),  # only the sink stands out
+        (1, -1, torch.eye(40)[5], True),  # all but one share the best score
+        (torch.nan, 1, torch.arange(40.0), True),
+    ],
+)
+@pytest.mark.parametrize("budget", [8, 400])
+def test_an_indexer_is_dead_when_most_blocks_share_its_best_score(budget, query, weight, key, is_dead):
+    own, view = (
+        SksaConfig(block_size=2, budget=budget, sink_tokens=2, local_window=4),
+        View([80], 4, torch.device("cpu")),
+    )
+    indexer = Indexer(torch.full((80, 1, 1), float(query)), key[:, None], torch.full((80, 1), float(weight)))
+    ties = Ties(*count_ties(indexer, own, view).tolist())
+    # From position 37 on, a query has the sink and 16 more blocks.
+    assert ties == (43, 43 * is_dead) and ties.is_dead == is_dead
