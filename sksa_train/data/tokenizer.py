@@ -34,12 +34,29 @@ def load_tokenizer(name: str) -> Any:
     path = os.path.expanduser(name)  # noqa: PTH111
     try:
         # Not tokenizer.json alone, though that loads faster: some of transformers' classes split text differently.
-        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            path, trust_remote_code=False, config=_kind_of_model(path)
+        )
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what a config.json alone gives
             raise ValueError("it has no vocabulary")
     except Exception as error:  # the Rust library raises nothing narrower
         raise UserError(f"no tokenizer at {name!r}; {_advice(path, error)}") from None
     return tokenizer
+
+
+def _kind_of_model(folder: str) -> Any:
+    """All that a folder's `config.json` says of the tokenizer, so that nothing else in it is in the way."""
+    import transformers
+
+    if not os.path.isfile(path := Path(folder, "config.json")):  # noqa: PTH113 (Path raises on names that cannot be files)
+        return None
+    stated = json.loads(path.read_bytes())
+    kind = stated.get("model_type")
+    config = (
+        transformers.CONFIG_MAPPING[kind]() if kind in transformers.CONFIG_MAPPING else transformers.PreTrainedConfig()
+    )
+    config.tokenizer_class = stated.get("tokenizer_class")
+    return config
 
 
 def _advice(name: str, error: Exception) -> str:

@@ -1,10 +1,12 @@
 """A picture of a run's curves."""
 
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from sksa_train.errors import UserError
 from sksa_train.train.metrics import read_metrics
 from sksa_train.train.run_folder import CURVES
 
@@ -36,5 +38,12 @@ def draw_curves(run: Path) -> Path:
             axes.text(stage[0]["step"], 0.02, f" {stage[0]['stage']}", transform=where, color="0.4", size=8)
         axes.set(title=title, xlabel="step")
         axes.legend(fontsize=8)
-    figure.savefig(run / CURVES, dpi=110)
+    try:
+        figure.savefig(run / CURVES, dpi=110)
+    except OSError as error:
+        with suppress(OSError):
+            (run / CURVES).unlink()
+        raise UserError(
+            f"the run is complete, but {run / CURVES} cannot be written ({error.strerror}); the same command draws it"
+        ) from None
     return run / CURVES

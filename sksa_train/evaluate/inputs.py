@@ -11,10 +11,11 @@ import numpy as np
 from sksa_train.data.builtin import BUILTIN, prepare_builtin
 from sksa_train.data.corpus import Corpus
 from sksa_train.data.dataset import Dataset
-from sksa_train.data.tokenizer import Encoder, load_tokenizer
+from sksa_train.data.tokenizer import Encoder, load_tokenizer, vocabulary_hash
 from sksa_train.errors import UserError
 from sksa_train.evaluate.texts import NEEDLES, Question, hide_numbers, longest_length, stretches
 from sksa_train.hf.sources import Source
+from sksa_train.hf.tokenizer_files import check_fits
 
 _POSITION_BINS = 16
 
@@ -38,17 +39,27 @@ class Settings:
     dtype: str = "auto"
 
 
+def _check_shared(tokenizer: Any, baselines: str) -> None:
+    """Both models read the same ids, which would be noise to one that spells them otherwise."""
+    other = load_tokenizer(baselines)
+    size = min(tokenizer.vocab_size, other.vocab_size)
+    if vocabulary_hash(tokenizer, size) != vocabulary_hash(other, size):
+        raise UserError("--baseline has another tokenizer than the model, so their perplexities cannot be compared")
+
+
 class Texts:
     """All that the variants read. Making it first finds any mistake before the work starts."""
 
-    def __init__(self, settings: Settings, source: Source, scratch: Path) -> None:
+    def __init__(self, settings: Settings, source: Source, baseline: Source | None, scratch: Path) -> None:
         vocab_size, longest = source.config.vocab_size, source.config.max_position_embeddings
         name, builtin = settings.tokenizer or source.tokenizer, set(settings.data) & set(BUILTIN)
         if not name and (builtin or settings.retrieval):
             raise UserError("the model has no tokenizer; give --tokenizer, or prepared --data and --no-retrieval")
         tokenizer = load_tokenizer(name) if name else None
-        if tokenizer and len(tokenizer) > vocab_size:
-            raise UserError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {vocab_size}")
+        if tokenizer:
+            check_fits(tokenizer, vocab_size)
+        if tokenizer and baseline and baseline.tokenizer:
+            _check_shared(tokenizer, baseline.tokenizer)
         corpora: dict[str, Corpus] = {}
         for text in dict.fromkeys(settings.data):
             if text in builtin:

@@ -3,7 +3,8 @@
 import json
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,29 +19,32 @@ from sksa_train.evaluate.pictures import draw_report
 from sksa_train.evaluate.scoring import Scorer, Scores
 from sksa_train.evaluate.variants import Variant, variants_of
 from sksa_train.hf.load import build_model
-from sksa_train.hf.sources import open_source
+from sksa_train.hf.sources import CheckpointSource, Source, open_source
 from sksa_train.model.route_quality import RouteQuality
 from sksa_train.parallel.mesh import compute_dtype, host_group, join_job
 
 REPORT, REPORT_VERSION = "report.json", 1
+_DEAD = 0.9  # the share of queries that take the first blocks
 Report = dict[str, Any]
 
 
-def evaluate(settings: Settings) -> Report:
-    """Every rank calls this and gets the report. The first also writes it, with its pictures."""
+def evaluate(settings: Settings, show: Callable[[Report], None] | None = None) -> Report:
+    """Every rank calls this and gets the report. The first shows it, and then writes it with its pictures."""
     device = join_job()
     _check_output(settings.output)
-    source = open_source(settings.source)
-    variants = variants_of(source, open_source(settings.baseline) if settings.baseline else None, settings.budgets)
+    source = open_source(settings.source, group=host_group())
+    baseline = open_source(settings.baseline, group=host_group()) if settings.baseline else None
+    variants = variants_of(source, baseline, settings.budgets)
     dtype = compute_dtype(settings.dtype, device)
     with tempfile.TemporaryDirectory() as scratch:
-        texts = Texts(settings, source, Path(scratch))
+        texts = Texts(settings, source, baseline, Path(scratch))
     dist.barrier(host_group())
 
     report: Report = {"version": REPORT_VERSION, "source": settings.source, "baseline": settings.baseline}
     report |= {"dtype": str(dtype).removeprefix("torch."), "seq_len": texts.seq_len, "reference": variants[0].name}
     report |= {"samples": {name: len(found) for name, found in texts.samples.items()}}
     report |= {"position_edges": texts.edges.tolist(), "retrieval": texts.grid, "variants": {}}
+    report["notes"] = list(_notes(source, baseline, texts.seq_len))
     route_maps: dict[int, np.ndarray] = {}
     for variant in variants:
         model = build_model(variant.source, dtype, device, variant.config)
@@ -52,9 +56,35 @@ def evaluate(settings: Settings) -> Report:
             reference = report["variants"][report["reference"]]["data"][name]
             figures["perplexity_ratio"] = figures["perplexity"] / reference["perplexity"]
     if dist.get_rank() == 0:
-        (settings.output / REPORT).write_text(json.dumps(report, indent=1) + "\n")
-        draw_report(report, route_maps, settings.output)
+        if show:
+            show(report)
+        _write(report, route_maps, settings.output)
     return report
+
+
+def _notes(source: Source, baseline: Source | None, seq_len: int) -> Iterator[str]:
+    """What would make a reader draw the wrong conclusion from the figures."""
+    if source.config.indexers and not source.config.sparse:
+        yield "this model attends densely when it is loaded; `sparse` shows what its indexers would do"
+    if baseline and seq_len > (longest := baseline.config.max_position_embeddings):
+        yield f"the baseline was made for {longest} tokens, so its later positions flatter the model"
+    if not baseline and source.config.indexers and isinstance(source, CheckpointSource):
+        identity = source.checkpoint.state["identity"]
+        if identity["init"] and any("backbone" in stage["train"] for stage in identity["stages"].values()):
+            yield f"the backbone has trained, so `dense` is not the original; add --baseline {identity['init']}"
+
+
+def _write(report: Report, route_maps: dict[int, np.ndarray], folder: Path) -> None:
+    """The report comes last and whole, so that a folder which ran out of room can be used again."""
+    partial = folder / f".{REPORT}.partial"
+    try:
+        draw_report(report, route_maps, folder)
+        partial.write_text(json.dumps(report, indent=1) + "\n")
+        partial.replace(folder / REPORT)
+    except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
+        raise UserError(f"cannot write the report to {folder} ({error.strerror})") from None
 
 
 def _check_output(folder: Path) -> None:
@@ -97,6 +127,8 @@ def _figures(scores: Sequence[Scores], edges: np.ndarray) -> Report:
     by_position = np.add.reduceat(losses.mean(0), edges[:-1]) / np.diff(edges)
     figures: Report = {"loss": float(losses.mean()), "perplexity": math.exp(losses.mean())}
     figures |= {"loss_by_sample": losses.mean(1).tolist(), "perplexity_by_position": np.exp(by_position).tolist()}
+    ties = {layer: np.sum([score.ties[layer] for score in scores], 0) for layer in scores[0].ties}
+    figures["dead_layers"] = [layer for layer, (rows, tied) in ties.items() if tied > _DEAD * rows]
     figures["layers"] = {}
     for layer in scores[0].route_quality:
         rows, *sums = np.sum([score.route_quality[layer] for score in scores], 0).tolist()

@@ -1,6 +1,7 @@
 """The names that settings have in a `config.json`. Reading and writing share them."""
 
 MODEL_TYPE = "sksa"
+KSA_TYPE = "ksa"  # of an export for KSA's runtime
 VERSION_KEY = "sksa_format_version"
 # An export states the lowest version that can hold it, so older releases read all that they can compute.
 FORMAT_VERSION = 2

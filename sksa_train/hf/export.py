@@ -1,6 +1,5 @@
 """Writing a model as a Hugging Face folder."""
 
-import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -14,22 +13,17 @@ from torch import Tensor
 
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.errors import UserError
+from sksa_train.hf.carried import GENERATION, SPECIAL_IDS, Carried
+from sksa_train.hf.folder import CONFIG, json_bytes, write_files
+from sksa_train.hf.inheritance import carried_by
 from sksa_train.hf.model_card import model_card
 from sksa_train.hf.quantization_report import Report
 from sksa_train.hf.quantize import Samples, quantize
 from sksa_train.hf.runtimes import KSA, loadable_by
 from sksa_train.hf.shipping import ship_code
-from sksa_train.hf.sources import (
-    EMBEDDING,
-    HEAD,
-    SUMMARY_EMBEDDING,
-    HuggingFaceSource,
-    Source,
-    require_float,
-    stored_shapes,
-    stored_tensors,
-)
-from sksa_train.hf.tensor_names import namings, stored_pieces
+from sksa_train.hf.sources import Source, require_float, stored_shapes, stored_tensors
+from sksa_train.hf.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, namings, stored_pieces
+from sksa_train.hf.tokenizer_files import check_fits, files_of, write_tokenizer
 from sksa_train.hf.write_config import (
     export_obstacle,
     model_type,
@@ -37,6 +31,7 @@ from sksa_train.hf.write_config import (
     write_int8_config,
     write_ksa_config,
 )
+from sksa_train.model.config import ModelConfig
 
 SHARD_BYTES = 2 * 2**30
 
@@ -49,13 +44,18 @@ def export_model(
     for_ksa: bool = False,
     verify: bool = True,
     int8_samples: Samples | None = None,
+    swap_tokenizer: bool = False,
 ) -> Report | None:
     """The folder appears whole or not at all, and memory is bounded by one shard and one layer.
 
-    With `int8_samples` the result is W8A8, and the report says what that changed.
+    With `int8_samples` the result is W8A8, and the report says what that changed. `tokenizer` is the source's own,
+    unless the source carries none or `swap_tokenizer` is set.
     """
     check_export(source, out, tokenizer, for_ksa, int8_samples is not None)
     out, dtype = out.resolve(), dtype or source.dtype
+    carried = carried_by(source)
+    if tokenizer is not None and (swap_tokenizer or not carried.tokenizer):
+        carried = carried.with_tokenizer(tokenizer, files_of(tokenizer))
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
@@ -63,7 +63,8 @@ def export_model(
             folder.mkdir()
             weights, report = quantize(source, dtype, int8_samples) if int8_samples else (source, None)
             _write_weights(weights, folder, dtype)
-            _write_the_rest(source, folder, str(dtype).removeprefix("torch."), tokenizer, for_ksa, verify, report)
+            _write_the_rest(source.config, carried, folder, str(dtype).removeprefix("torch."), for_ksa, verify, report)
+            write_tokenizer(folder, carried.tokenizer, tokenizer)
             if verify:
                 from sksa_train.hf.verify import verify_export  # transformers' models are slow to import
 
@@ -86,53 +87,32 @@ def check_export(source: Source, out: Path, tokenizer: Any, for_ksa: bool, int8:
         raise UserError(f"{out} already exists; remove it or name another folder")
     if out == Path.cwd() or out.is_mount():
         raise UserError(f"an export would take the place of {out} itself; name a new folder inside it")
-    if tokenizer is not None and len(tokenizer) > (size := source.config.vocab_size):
-        raise UserError(f"the tokenizer has {len(tokenizer)} tokens, but the model has {size}; use its own tokenizer")
+    if tokenizer is not None:
+        check_fits(tokenizer, source.config.vocab_size)
 
 
 def _write_the_rest(
-    source: Source, folder: Path, dtype: str, tokenizer: Any, for_ksa: bool, verify: bool, int8: Report | None
+    config: ModelConfig, carried: Carried, folder: Path, dtype: str, for_ksa: bool, verify: bool, int8: Report | None
 ) -> None:
-    config, inherited = source.config, inherited_generation_config(source)
-    stated = source.file if isinstance(source, HuggingFaceSource) else {}
-    keys = (f"{kind}_token_id" for kind in ("bos", "eos", "pad"))
-    special = {key: getattr(tokenizer, key) if tokenizer is not None else stated.get(key) for key in keys}
+    special = dict.fromkeys(SPECIAL_IDS) | carried.special_ids  # left out, a stock class would assume its own
+    if isinstance(pad := special["pad_token_id"], int) and pad >= config.vocab_size:
+        special["pad_token_id"] = None  # transformers' embedding refuses an id that it has no row for
     file = (write_ksa_config if for_ksa else write_int8_config if int8 else write_config)(config)
-    _write_json(folder / "config.json", file | special | {"torch_dtype": dtype})
-    _write_json(folder / "generation_config.json", special | inherited)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-    if "auto_map" in file and not for_ksa:
-        ship_code(folder, file["auto_map"])
     n_parameters = sum(torch.Size(shape).numel() for shape in stored_shapes(config).values())
-    (folder / "README.md").write_text(model_card(config, n_parameters, dtype, for_ksa, verify, int8))
-
-
-def inherited_generation_config(source: Source) -> dict[str, Any]:
-    """A Hugging Face model keeps its stop tokens and sampling defaults."""
-    if not isinstance(source, HuggingFaceSource):
-        return {}
-    from transformers.utils import cached_file
-
-    path = cached_file(source.name, "generation_config.json", _raise_exceptions_for_missing_entries=False)
-    try:
-        stated = json.loads(Path(path).read_bytes()) if path else {}
-    except ValueError as error:
-        raise UserError(f"{path}: {error}") from None
-    return {key: value for key, value in stated.items() if value is not None and not key.startswith("_")}
+    card = model_card(config, n_parameters, dtype, for_ksa, verify, int8, carried.licence)
+    written = {CONFIG: json_bytes(file | special | {"torch_dtype": dtype}), "README.md": card.encode()}
+    write_files(folder, {GENERATION: json_bytes({})} | carried.files | written)
+    classes = file.get("auto_map", {})
+    ship_code(folder, [classes["AutoConfig"]] if for_ksa else classes.values())
 
 
 def _settle(folder: Path) -> None:
     """Every file is on disk before the folder gets its name, and as readable as the others."""
-    mode = (folder / "config.json").stat().st_mode
+    mode = (folder / CONFIG).stat().st_mode
     for path in filter(Path.is_file, folder.rglob("*")):
         path.chmod(mode)
         with path.open("rb") as file:
             os.fsync(file.fileno())
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
 def _shards(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
@@ -166,4 +146,5 @@ def _write_weights(source: Source, folder: Path, dtype: torch.dtype) -> None:
         weight_map |= dict.fromkeys(tensors, file)
         del tensors
     total = sum(x.nbytes for x in stored.values())
-    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map})
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_bytes(json_bytes(index))

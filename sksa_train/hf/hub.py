@@ -1,6 +1,8 @@
 """Fetching a model's files from the Hugging Face hub."""
 
 import time
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +26,15 @@ class _LateBar(tqdm):
             super().refresh(*args, **options)
 
 
-def fetch(name: str, pattern: str) -> Path:
-    """The folder in the cache that holds the files which match."""
+def fetch(name: str, patterns: Sequence[str], optional: bool = False) -> Path:
+    """The folder in the cache that holds the files which match. If `optional`, the cached ones do when offline."""
     try:
-        return Path(snapshot_download(name, allow_patterns=pattern, tqdm_class=_LateBar))
+        return Path(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=_LateBar))
     except HFValidationError:
         raise UserError(f"{name!r} is neither a folder nor the name of a hub model") from None
     except (OSError, ValueError) as error:
         reason = str(error).splitlines()[0]
+        if optional and (cached := getattr(error, "snapshot_path", None)):
+            warnings.warn(f"an export will lack some of {name}'s files. {reason}", stacklevel=1)
+            return Path(cached)
         raise UserError(f"{name!r} is neither a folder nor a hub model within reach ({reason})") from None

@@ -1,4 +1,4 @@
-"""Running a model in fp32 with only one layer's weights in memory at a time."""
+"""Running a model with only one layer's weights in memory at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,18 +18,22 @@ def fastest_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def load_layers_on_demand(model: Any, read: Callable[[str, Weights], Weights], device: torch.device) -> None:
+def _cast(name: str, weight: Tensor, device: torch.device, compute: torch.dtype) -> Tensor:
+    is_int8 = not weight.is_floating_point() or name.endswith("_scale")
+    # A copy is aligned, and a product's last bit can depend on that. int8 rounding would amplify it.
+    return weight.to(device, weight.dtype if is_int8 else compute, copy=True)
+
+
+def load_layers_on_demand(
+    model: Any, read: Callable[[str, Weights], Weights], device: torch.device, compute: torch.dtype
+) -> None:
     """`read` gets a module's name and its resting weights, and returns those to run it with."""
     names = {module: name for name, module in model.named_modules()}
     for module in (model.model.embed_tokens, *model.model.layers, model.model.norm, model.lm_head):
         resting = module.state_dict()
 
         def load(module: nn.Module, _: Any, resting: Weights = resting) -> None:
-            weights = {
-                # A copy is aligned, and a product's last bit can depend on that. int8 rounding would amplify it.
-                key: x.to(device, torch.float32 if x.is_floating_point() else x.dtype, copy=True)
-                for key, x in read(names[module], resting).items()
-            }
+            weights = {key: _cast(key, x, device, compute) for key, x in read(names[module], resting).items()}
             module.load_state_dict(weights, assign=True)
 
         def unload(module: nn.Module, *_: Any, resting: Weights = resting) -> None:
@@ -39,9 +43,11 @@ def load_layers_on_demand(model: Any, read: Callable[[str, Weights], Weights], d
         module.register_forward_hook(unload)
 
 
-def model_on_demand(source: Source, dtype: torch.dtype, device: torch.device) -> CausalLM:
+def model_on_demand(
+    source: Source, dtype: torch.dtype, device: torch.device, compute: torch.dtype = torch.float32
+) -> CausalLM:
     """It has the weights as `dtype` holds them."""
-    model, stored = (empty_model(source.config, source.int8, x) for x in (torch.float32, dtype))
+    model, stored = (empty_model(source.config, source.int8, x) for x in (compute, dtype))
 
     def read(module: str, like: Weights) -> Weights:
         if module == "lm_head" and source.config.tie_word_embeddings:
@@ -52,8 +58,8 @@ def model_on_demand(source: Source, dtype: torch.dtype, device: torch.device) ->
 
     if source.config.has_summaries:
         (row,) = read("model", {"summary_embedding": model.model.summary_embedding}).values()
-        model.model.summary_embedding = nn.Parameter(row.to(device, torch.float32))
-    load_layers_on_demand(model, read, device)
+        model.model.summary_embedding = nn.Parameter(row.to(device, compute))
+    load_layers_on_demand(model, read, device, compute)
     return model
 
 

@@ -1,6 +1,9 @@
 """An export's README."""
 
 from collections import Counter
+from typing import Any
+
+import yaml
 
 from sksa_train.hf.quantization_report import Report
 from sksa_train.hf.runtimes import describe_runtimes
@@ -8,8 +11,8 @@ from sksa_train.hf.write_config import is_stock
 from sksa_train.model.config import ModelConfig
 
 _KINDS = {"dense": "dense", "full": "Full", "ksa": "KSA", "cksa": "C-KSA", "sksa": "S-KSA", "dsa": "DSA"}
-_FOR_KSA = """This folder is in the format of the KSA v2 runtime. Copy that runtime's Python files into it, and always
-load it with `trust_remote_code=True`: stock Qwen3 code would load the weights and compute something else."""
+_FOR_KSA = """This folder is in the format of the KSA v2 runtime. Copy that runtime's Python files into it, and load it
+with `AutoModelForCausalLM` and `trust_remote_code=True`. Stock Qwen3 code would compute something else."""
 _INT8 = """
 It is quantised to W8A8, in the `compressed-tensors` layout: attention and MLP projections and experts are int8 with one
 scale per output channel, and their inputs are rounded to int8 per token. Against the floating-point model:
@@ -22,7 +25,13 @@ _SAMPLE = """
 
 
 def model_card(
-    config: ModelConfig, n_parameters: int, dtype: str, for_ksa: bool, verified: bool, int8: Report | None
+    config: ModelConfig,
+    n_parameters: int,
+    dtype: str,
+    for_ksa: bool,
+    verified: bool,
+    int8: Report | None,
+    licence: dict[str, Any],
 ) -> str:
     counts = Counter(_KINDS[layer.kind] for layer in config.layer_specs)
     trust = "" if is_stock(config) and not (int8 and config.expert_layers) else ", trust_remote_code=True"
@@ -40,10 +49,9 @@ model = AutoModelForCausalLM.from_pretrained(folder{trust})
         experts = f"\n- Experts: {moe.top_k} of {moe.experts} per token, in {len(config.expert_layers)} of the layers"
     runtimes = "\n".join(f"- {line}" for line in describe_runtimes(config, for_ksa, int8 is not None))
     figures = "".join(f"- {line}\n" for line in int8.lines(with_origins=False)) if int8 else ""
+    header = {"library_name": "transformers", "pipeline_tag": "text-generation"} | licence
     return f"""---
-library_name: transformers
-pipeline_tag: text-generation
----
+{yaml.safe_dump(header, sort_keys=False)}---
 
 # A causal language model exported by sksa-train
 

@@ -144,7 +144,8 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> None:
         if generation_mode == "assisted_generation" or generation_config.is_assistant:
             raise ValueError("assisted generation is not supported: the cache cannot take tokens back")
-        if generation_config.cache_implementation not in (None, "dynamic"):
+        inherited = self.generation_config.cache_implementation  # it chose the source's cache, and changes no token
+        if generation_config.cache_implementation not in (None, "dynamic", inherited):
             raise ValueError("cache_implementation is not supported: the model has a cache of its own")
         if model_kwargs.get(CACHE_NAME) is None and generation_config.use_cache is not False:
             model_kwargs[CACHE_NAME] = SksaCache(generation_config.max_length)

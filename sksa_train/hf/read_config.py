@@ -1,10 +1,10 @@
-"""A `config.json` as a `ModelConfig`: stock Qwen3, Llama, Qwen3-MoE and Mixtral, KSA's format, and our exports.
+"""A `config.json` as a `ModelConfig`: a stock family's, KSA's format, and our exports.
 
 What the model cannot compute is refused by name.
 """
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import Any
 
 from sksa_train.errors import UserError
@@ -13,49 +13,21 @@ from sksa_train.hf.config_keys import (
     DSA_KEYS,
     FIXED_SUMMARY_KEYS,
     FORMAT_VERSION,
+    KSA_TYPE,
     MODEL_TYPE,
     MOE_KEYS,
     SKSA_KEYS,
     VERSION_KEY,
     WINDOWED_KEY,
 )
+from sksa_train.hf.families import FAMILIES, stock_keys
 from sksa_train.hf.int8_config import is_int8
-from sksa_train.model.config import MAX_EXPERTS, ConfigError, ModelConfig, RopeConfig
+from sksa_train.hf.read_rope import own_rope_parameters, read_rope
+from sksa_train.model.config import MAX_EXPERTS, ConfigError, ModelConfig
 from sksa_train.model.patterns import MAX_LAYERS, expand
 
-# What transformers assumes for a key that the file leaves out.
-_STOCK_DEFAULTS: dict[str, dict[str, Any]] = {
-    "qwen3": {"qk_norm": True, "head_dim": 128, "num_key_value_heads": 32, "max_position_embeddings": 32768},
-    "llama": {"qk_norm": False, "max_position_embeddings": 2048},
-    "qwen3_moe": {
-        "qk_norm": True,
-        "num_key_value_heads": 4,
-        "max_position_embeddings": 32768,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 768,
-    },
-    "mixtral": {
-        "qk_norm": False,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1e6,
-        "num_experts_per_tok": 2,
-    },
-    MODEL_TYPE: {},
-}
-_DEFAULT_EXPERTS = {"qwen3_moe": 128, "mixtral": 8, MODEL_TYPE: 0}
-_ONLY_VALUE = {
-    "hidden_act": "silu",
-    "attention_dropout": 0,
-    "use_sliding_window": False,
-    "router_jitter_noise": 0,
-    "is_causal": True,
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1,
-    "summary_independent_qk_norm": False,
-    "summary_independent_attention_layernorm": False,
-}
+_SIZES = [item.name for item in fields(ModelConfig) if item.type is int and item.default is MISSING]
+_NO_SUMMARY_NORMS = {"summary_independent_qk_norm": False, "summary_independent_attention_layernorm": False}
 # What KSA's runtime assumes.
 _SKSA_DEFAULTS = {
     "block_size": 8,
@@ -69,30 +41,23 @@ _SKSA_DEFAULTS = {
 
 
 def read_config(file: Mapping[str, Any]) -> ModelConfig:
-    model_type = file.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _STOCK_DEFAULTS:
-        raise UserError(f"model_type {model_type!r} is not supported; use one of {', '.join(_STOCK_DEFAULTS)}")
-    if file.get(VERSION_KEY, 0) > FORMAT_VERSION:
-        raise UserError(f"{VERSION_KEY} is {file[VERSION_KEY]}; upgrade sksa-train to read this export")
+    model_type, known = file.get("model_type"), (*FAMILIES, MODEL_TYPE, KSA_TYPE)
+    if model_type not in known:
+        raise UserError(f"model_type {model_type!r} is not supported; use one of {', '.join(known)}")
+    if type(version := file.get(VERSION_KEY, 0)) is not int:
+        raise UserError(f"{VERSION_KEY} is {version!r}; it must be a whole number, without quotes")
+    if version > FORMAT_VERSION:
+        raise UserError(f"{VERSION_KEY} is {version}; upgrade sksa-train to read this export")
     is_int8(file)
-    if file.get("auto_map") and model_type != MODEL_TYPE and not {"use_summary_attention", VERSION_KEY} & set(file):
-        raise UserError(f"auto_map names code of the model's own; remove it if that computes a stock {model_type}")
-    if file.get("rms_norm_eps", 0) is None:
-        raise UserError("rms_norm_eps is null; give it the model's value")
-    given = {key: value for key, value in {**_STOCK_DEFAULTS[model_type], **file}.items() if value is not None}
-    given.setdefault("rope_theta", file.get("rope_theta", 10000.0))  # a null stays, since it has no meaning
+    stated = {key: value for key, value in file.items() if value is not None}
     try:
-        _check_sizes(given)
-        _refuse_others(given, _ONLY_VALUE)
-        if other := set(given.get("layer_types", ())) - {"full_attention"}:
-            raise UserError(f"layer_types holds {other.pop()!r}, which is not supported")
-        given.setdefault("num_key_value_heads", given["num_attention_heads"])
-        given.setdefault("head_dim", given["hidden_size"] // given["num_attention_heads"])
-        required = ("vocab_size", "intermediate_size", "num_hidden_layers")
-        values = {key: given[key] for key in BACKBONE_KEYS if key in given or key in required}
-        values |= {"rope": _read_rope(given), "layers": ["dense"] * given["num_hidden_layers"]}
-        if model_type in _DEFAULT_EXPERTS:
-            values |= _read_experts(given, model_type)
+        _check_sizes(stated)
+        if model_type == MODEL_TYPE:
+            backbone = stated | {"rope_parameters": own_rope_parameters(stated)}
+        else:
+            backbone = stock_keys(FAMILIES["qwen3" if model_type == KSA_TYPE else model_type], file)
+        values = _read_backbone(backbone, file)
+        given = stated | {key: backbone[key] for key in _SIZES}
         if given.get("use_summary_attention"):
             values |= _read_summary_layers(given)
         if given.get("sksa_enabled"):
@@ -111,17 +76,16 @@ def read_config(file: Mapping[str, Any]) -> ModelConfig:
         raise UserError(f"the key {error} is missing") from None
     except ConfigError as error:
         raise UserError(str(error)) from None
-    except (TypeError, AttributeError) as error:
-        raise UserError(f"a value has the wrong type ({error})") from None
+    except (TypeError, AttributeError, ArithmeticError) as error:
+        raise UserError(f"a value has the wrong type or size ({error})") from None
 
 
-def _check_sizes(given: Mapping[str, Any]) -> None:
+def _check_sizes(stated: Mapping[str, Any]) -> None:
     """Before anything divides by them or allocates."""
-    for item in fields(ModelConfig):
-        if item.type is int:
-            _check_size(item.name, given.get(item.name, 1))
-    if given["num_hidden_layers"] > MAX_LAYERS:
-        raise UserError(f"num_hidden_layers is {given['num_hidden_layers']}; at most {MAX_LAYERS} are supported")
+    for key in _SIZES:
+        _check_size(key, stated.get(key, 1))
+    if stated.get("num_hidden_layers", 1) > MAX_LAYERS:
+        raise UserError(f"num_hidden_layers is {stated['num_hidden_layers']}; at most {MAX_LAYERS} are supported")
 
 
 def _check_size(key: str, size: Any) -> None:
@@ -135,46 +99,38 @@ def _refuse_others(given: Mapping[str, Any], supported: Mapping[str, Any]) -> No
             raise UserError(f"{key} is {given[key]!r}; only {value!r} is supported")
 
 
-def _read_rope(given: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 4 writes `rope_theta` and `rope_scaling`; 5 writes `rope_parameters`."""
-    stated = given.get("rope_scaling") or given.get("rope_parameters") or {}
-    if given.get("rope_parameters", stated) != stated:
-        raise UserError("rope_scaling and rope_parameters differ; put all RoPE settings in rope_parameters")
-    rope = {key: value for key, value in stated.items() if value is not None}
-    rope.pop("rope_theta", None)
-    rope["theta"] = stated.get("rope_theta", given["rope_theta"])
-    if rope["theta"] is None:
-        raise UserError("rope_theta is null; give it the model's value")
-    rope["type"] = rope.pop("rope_type", rope.get("type", "default"))
-    if rope["type"] not in ("default", "linear", "llama3", "yarn"):
-        raise UserError(f"rope_type {rope['type']!r} is not supported; use default, linear, llama3 or yarn")
-    _refuse_others(rope, {"partial_rotary_factor": 1})
-    rope.pop("partial_rotary_factor", None)
-    if unknown := set(rope) - {item.name for item in fields(RopeConfig)}:
-        raise UserError(f"the RoPE option {min(unknown)!r} is not supported")
-    if rope["type"] in ("llama3", "yarn"):
-        key, longest = "original_max_position_embeddings", given["max_position_embeddings"]
-        rope[key] = given.get(key, rope.get(key, longest))
-        rope.setdefault("factor", longest / rope[key])
-    return rope
+def _read_backbone(keys: Mapping[str, Any], file: Mapping[str, Any]) -> dict[str, Any]:
+    """Dropout and router jitter are passed over, since they do not change the logits."""
+    _refuse_others(keys, {"is_causal": True})
+    if keys.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise UserError(f"hidden_act is {keys['hidden_act']!r}; only 'silu' is supported")
+    values = {key: keys[key] for key in BACKBONE_KEYS if key in keys or key in _SIZES}
+    rope, length = read_rope(keys["rope_parameters"], keys["max_position_embeddings"], file)
+    _refuse_windows(keys, length)
+    values |= {"rope": rope, "max_position_embeddings": length, "layers": ["dense"] * keys["num_hidden_layers"]}
+    return values | _read_experts(keys)
 
 
-def _read_experts(given: Mapping[str, Any], model_type: str) -> dict[str, Any]:
-    """transformers takes either name for the number of experts, in both families."""
-    stated = {key: given[key] for key in ("num_experts", "num_local_experts") if key in given}
-    key, experts = next(iter(stated.items()), ("num_experts", _DEFAULT_EXPERTS[model_type]))
-    if any(other != experts for other in stated.values()):
-        raise UserError("num_experts and num_local_experts differ; keep one")
+def _refuse_windows(keys: Mapping[str, Any], length: int) -> None:
+    """Unless a window spans the whole length, and so hides nothing."""
+    window = keys.get("sliding_window")
+    kinds = set(keys.get("layer_types") or ["sliding_attention" if window else "full_attention"]) - {"full_attention"}
+    if kinds == {"sliding_attention"} and window:
+        if window < length:
+            raise UserError(
+                f"sliding_window is {window}, less than the model's length of {length}; that is not supported"
+            )
+    elif kinds:
+        raise UserError(f"layer_types holds {min(kinds)!r}, which is not supported")
+
+
+def _read_experts(keys: Mapping[str, Any]) -> dict[str, Any]:
+    experts = keys.get("num_experts", 0)
     if type(experts) is not int or not 0 <= experts <= MAX_EXPERTS:
-        raise UserError(f"{key} is {experts!r}; at most {MAX_EXPERTS} are supported, as an integer")
-    given = {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": [], **given, "num_experts": experts}
-    if model_type == "mixtral":  # which has none of these options
-        given |= {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
-        given["moe_intermediate_size"] = given["intermediate_size"]
-        if given.get("sliding_window", longest := given["max_position_embeddings"]) < longest:
-            raise UserError(f"sliding_window is {given['sliding_window']}; only null is supported")
+        raise UserError(f"num_experts (or num_local_experts) is {experts!r}; at most {MAX_EXPERTS} are supported")
     if not experts:
         return {}
+    given = {"decoder_sparse_step": 1, "mlp_only_layers": [], **keys}
     for key in ("num_experts_per_tok", "moe_intermediate_size", "decoder_sparse_step"):
         _check_size(key, given[key])
     if given["num_experts_per_tok"] > experts:
@@ -197,6 +153,7 @@ def _pattern(given: Mapping[str, Any], key: str, default: int) -> tuple[Any, ...
 def _read_summary_layers(given: Mapping[str, Any]) -> dict[str, Any]:
     vocab_size, chunk = given["vocab_size"] - 1, given["summary_chunk_size"]
     _refuse_others(given, FIXED_SUMMARY_KEYS | {"summary_token_begin": vocab_size, "truncate_predict_nums": vocab_size})
+    _refuse_others(given, _NO_SUMMARY_NORMS)
     if set(_pattern(given, "summary_layer_freq", 1)) != {1}:
         raise UserError("summary_layer_freq has bypass layers, which are not supported")
     pooling = given.get("summary_meta_pool_mode", "none")

@@ -21,10 +21,7 @@ def loadable_by(config: ModelConfig, int8: bool = False) -> dict[str, str | None
 def describe_runtimes(config: ModelConfig, for_ksa: bool = False, int8: bool = False) -> list[str]:
     reasons = loadable_by(config, int8)
     if for_ksa:
-        reasons[TRANSFORMERS] = (
-            "not until KSA's Python files are copied in; without `trust_remote_code` it then still runs stock Qwen3, "
-            "which computes something else"
-        )
+        reasons[TRANSFORMERS] = "not until KSA's Python files are copied in, and then with `trust_remote_code`"
     needs = {}
     if int8 and is_stock(config):
         needs[TRANSFORMERS] = ", with trust_remote_code" if config.expert_layers else ", with compressed-tensors"

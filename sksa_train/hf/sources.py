@@ -1,62 +1,71 @@
 """Where a model comes from: a run, one of its checkpoints, a Hugging Face folder or a hub name."""
 
-import json
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, list_checkpoints, newest_intact
 from sksa_train.errors import UserError
+from sksa_train.hf.folder import CONFIG, locate, read_config_file, refuse_adapter, refuse_own_code
 from sksa_train.hf.int8_config import is_int8
 from sksa_train.hf.read_config import read_config
-from sksa_train.hf.tensor_names import Naming, named_shapes, namings, stored_pieces
+from sksa_train.hf.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, Naming, named_shapes, namings, stored_pieces
+from sksa_train.hf.tokenizer_files import has_tokenizer
+from sksa_train.hf.weights import Weights, weight_files
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.int8 import Int8Parts
 from sksa_train.model.parts import Parts
 
-EMBEDDING, HEAD, SUMMARY_EMBEDDING = "model.embed_tokens.weight", "lm_head.weight", "model.summary_embedding"
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class Source(Protocol):
     config: ModelConfig
-    dtype: torch.dtype  # that it computes in
     tokenizer: str | None  # a name for `load_tokenizer`
     int8: bool  # whether its parameters are those of `Int8Parts`
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That it computes in."""
 
     def fill(self, pieces: Iterable[Piece]) -> None:
         """Copy the stored values into boxes of the parameters that `config` has."""
 
 
-def open_source(source: str | Path, verify: bool = True) -> Source:
-    """Without `verify` a checkpoint's files are not read for their checksums, and a run gives its newest."""
+def open_source(source: str | Path, verify: bool = True, group: Any = None) -> Source:
+    """Without `verify` no checksum is taken and no weights are downloaded, and a run gives its newest checkpoint.
+
+    A group's ranks all call this, share the checksums between them, and get the same checkpoint.
+    """
     path = Path(source).expanduser()
-    if (path / "config.json").is_file():
+    if (path / CONFIG).is_file():
         return HuggingFaceSource(str(path))
     if (path / MANIFEST).exists():
-        if verify and (damage := Checkpoint(path).damage()):
+        if verify and (damage := Checkpoint(path).damage(group)):
             raise UserError(damage)
         return CheckpointSource(Checkpoint(path))
     if (path / CHECKPOINTS).is_dir():
         if verify:
-            newest = newest_intact(path / CHECKPOINTS, lambda _, damage: warnings.warn(damage, stacklevel=1))
+            newest = newest_intact(path / CHECKPOINTS, lambda _, damage: warnings.warn(damage, stacklevel=1), group)
         else:
             newest = next(reversed(list_checkpoints(path / CHECKPOINTS).values()), None)
         if newest is None:
             raise UserError(f"the run in {path} has no checkpoint yet")
         return CheckpointSource(newest)
     if path.exists():
+        refuse_adapter(str(path), path)
         fix = f"; name the run, {path.parent}, or one checkpoint" if path.name == CHECKPOINTS else ""
         raise UserError(f"{path} is not a run, a checkpoint or a folder with a config.json{fix}")
-    return HuggingFaceSource(str(source))
+    return HuggingFaceSource(str(source), download=verify)
 
 
 class CheckpointSource:
@@ -72,92 +81,57 @@ class CheckpointSource:
         self.checkpoint.tensors.fill(pieces)
 
 
-class Stored(NamedTuple):
-    files: dict[str, Path]  # by tensor
-    naming: Naming
-
-
 class HuggingFaceSource:
-    """Reads JSON and safetensors only, so a model from a stranger runs no code."""
+    """Reads JSON, safetensors and the tensors of a pickle, so a model from a stranger runs no code."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, download: bool = True) -> None:
         self.name = name
-        folder = self._fetch("*.json")
+        folder = locate(name, ["*.json"])
+        refuse_adapter(name, folder)
+        self.file = read_config_file(folder)
         try:
-            self.file: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
-            if not isinstance(self.file, dict):
-                raise ValueError("it must hold a JSON object")
             self.config = read_config(self.file)
-        except (OSError, ValueError) as error:
-            raise UserError(f"{name}/config.json: {error}") from None
+        except UserError as error:
+            raise UserError(f"{name}/{CONFIG}: {error}") from None
+        refuse_own_code(name, self.file)
         self.int8 = is_int8(self.file)
-        stated = self.file.get("dtype") or self.file.get("torch_dtype")
-        self.dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(stated), torch.float32)
-        self.tokenizer = name if any(folder.glob("tokenizer*.json")) else None
-
-    def _fetch(self, pattern: str) -> Path:
-        if Path(self.name).is_dir():
-            return Path(self.name)
-        from sksa_train.hf.hub import fetch
-
-        return fetch(self.name, pattern)
+        self.tokenizer = name if has_tokenizer(folder) else None
+        if self.config.tie_word_embeddings and (download or Path(name).is_dir()):
+            with suppress(UserError):  # `plan` needs no weights, and whoever reads them is told again
+                self.config = replace(self.config, tie_word_embeddings=self._weights.tie_head())
 
     @cached_property
-    def stored(self) -> Stored:
-        """Where the tensors are, once all are known to be what the config describes."""
-        folder = self._fetch("model*.safetensors")
-        files, shapes, integers = {}, {}, set()
-        for path in _weight_files(folder):
-            try:
-                with safe_open(path, "pt") as tensors:
-                    for name in tensors.keys():  # noqa: SIM118
-                        header = tensors.get_slice(name)
-                        files[name], shapes[name] = path, tuple(header.get_shape())
-                        integers |= {name} if header.get_dtype() == "I8" else set()
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"cannot read {path} ({error}); weights must be whole safetensors files") from None
+    def dtype(self) -> torch.dtype:
+        stated = self.file.get("dtype") or self.file.get("torch_dtype") or self._weights.dtype
+        return _DTYPES.get(str(stated).removeprefix("torch."), torch.float32)
+
+    @cached_property
+    def _weights(self) -> Weights:
+        return Weights(weight_files(self.name, self.file.get("transformers_weights")))
+
+    @cached_property
+    def naming(self) -> Naming:
+        """How the files name the tensors, once all are known to be what the config describes."""
+        if not (stored := self._weights.entries):
+            raise UserError(f"{self.name} has no weights in model.safetensors, pytorch_model.bin or shards of either")
+        if self.config.tie_word_embeddings and not self._weights.tie_head():
+            raise UserError(f"{self.name}: {HEAD} is not the embedding; download it, and name the folder to untie them")
         own = stored_shapes(self.config, self.int8)
         for naming in namings(self.file["model_type"])[::-1]:  # if none fits, the published one names the fault
             expected = named_shapes(own, naming)
-            if any(name in shapes for name in expected if ".experts." in name):
+            if any(name in stored for name in expected if ".experts." in name):
                 break
-        for name in sorted(expected.keys() | shapes.keys()):
-            redundant = name.endswith("rotary_emb.inv_freq") or (name == HEAD and self.config.tie_word_embeddings)
-            unused = "_proj_summary." in name and not self.config.summary.mix_coeff
-            if shapes.get(name) != expected.get(name) and not (redundant or unused):
-                found, wanted = (list(x[name]) if name in x else "absent" for x in (shapes, expected))
-                raise UserError(f"{self.name}: {name} is {found} in the weights, but {wanted} by config.json")
-            if (name in integers) != (f"{name}_scale" in expected):
-                found = "int8, and has no scale" if name in integers else "not int8, though it has a scale"
-                raise UserError(f"{self.name}: {name} is {found}")
-        if HEAD in files and self.config.tie_word_embeddings:
-            with safe_open(files[HEAD], "pt") as head, safe_open(files[EMBEDDING], "pt") as table:
-                if not head.get_tensor(HEAD).equal(table.get_tensor(EMBEDDING)):
-                    raise UserError(f"{self.name}: {HEAD} is not the embedding; set tie_word_embeddings to false")
-        return Stored(files, naming)
+        self._weights.check(expected, self.name)
+        return naming
 
     def fill(self, pieces: Iterable[Piece]) -> None:
-        (files, naming), by_file = self.stored, defaultdict(list)
+        self._weights.fill(self._as_stored(pieces, self.naming))
+
+    def _as_stored(self, pieces: Iterable[Piece], naming: Naming) -> Iterator[Piece]:
         for piece in pieces:
             if piece.name == SUMMARY_EMBEDDING:
                 piece = Piece(EMBEDDING, (), (self.config.vocab_size, *piece.offset), piece.data[None])
-            for part in stored_pieces(piece, naming):
-                by_file[files[part.name]].append(part)
-        for path, in_file in by_file.items():
-            with safe_open(path, "pt") as tensors:
-                for piece in in_file:
-                    piece.data.copy_(tensors.get_slice(piece.name)[piece.slices])
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """As in transformers, one whole file wins over an index."""
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if whole.exists() or not index.exists():
-        return [whole]
-    try:
-        return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UserError(f"{index} does not map tensors to files ({error}); copy it again") from None
+            yield from stored_pieces(piece, naming)
 
 
 def empty_model(config: ModelConfig, int8: bool, dtype: torch.dtype, device: torch.device | str = "meta") -> CausalLM:

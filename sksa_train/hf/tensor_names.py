@@ -9,6 +9,7 @@ import torch
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.hf.config_keys import PUBLISHED_EXPERTS
 
+EMBEDDING, HEAD, SUMMARY_EMBEDDING = "model.embed_tokens.weight", "lm_head.weight", "model.summary_embedding"
 Shapes = dict[str, tuple[int, ...]]
 _IN_MOE_BLOCK = re.compile(r"(.*)\.mlp\.(?:gate\.weight|experts\.(gate_up_proj|down_proj)(_scale)?)")
 

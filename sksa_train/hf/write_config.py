@@ -7,6 +7,7 @@ from sksa_train.hf.config_keys import (
     DSA_KEYS,
     FIXED_SUMMARY_KEYS,
     FORMAT_VERSION,
+    KSA_TYPE,
     MODEL_TYPE,
     MOE_KEYS,
     PLAIN_VERSION,
@@ -14,13 +15,13 @@ from sksa_train.hf.config_keys import (
     VERSION_KEY,
     WINDOWED_KEY,
 )
+from sksa_train.hf.families import FAMILIES
 from sksa_train.hf.int8_config import QUANTIZATION_KEY, write_quantization
 from sksa_train.hf.shipping import AUTO_MAP
-from sksa_train.hf.sources import EMBEDDING, HEAD, stored_shapes
-from sksa_train.hf.tensor_names import named_shapes, namings
+from sksa_train.hf.sources import stored_shapes
+from sksa_train.hf.tensor_names import EMBEDDING, HEAD, named_shapes, namings
 from sksa_train.model.config import ModelConfig, RopeConfig
 
-_STOCK_CLASSES = {"qwen3": "Qwen3", "llama": "Llama", "qwen3_moe": "Qwen3Moe", "mixtral": "Mixtral"}
 _ROPE_OPTIONS = {
     "linear": ("factor",),
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
@@ -65,7 +66,7 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
         file |= _expert_keys(config) | {VERSION_KEY: FORMAT_VERSION}
     if (stock := model_type(config)) != MODEL_TYPE:
         del file["qk_norm"]
-        return file | {"model_type": stock, "architectures": [f"{_STOCK_CLASSES[stock]}ForCausalLM"]}
+        return file | {"model_type": stock, "architectures": [f"{FAMILIES[stock].name}ForCausalLM"]}
     # A type of our own: stock Qwen3 code would load these weights and compute something else.
     file |= {"model_type": MODEL_TYPE, "architectures": ["SksaForCausalLM"], "auto_map": AUTO_MAP}
     file |= {"use_summary_attention": config.has_summaries, "sksa_enabled": "sksa" in config.kinds}
@@ -96,13 +97,16 @@ def write_int8_config(config: ModelConfig) -> dict[str, Any]:
     file = write_config(config) | {VERSION_KEY: FORMAT_VERSION, QUANTIZATION_KEY: quantization}
     if config.expert_layers and is_stock(config):
         file["auto_map"] = {
-            "AutoModelForCausalLM": f"stock_int8_sksa.Int8{_STOCK_CLASSES[model_type(config)]}ForCausalLM"
+            "AutoModelForCausalLM": f"stock_int8_sksa.Int8{FAMILIES[model_type(config)].name}ForCausalLM"
         }
     return file
 
 
 def write_ksa_config(config: ModelConfig) -> dict[str, Any]:
-    """Exactly the keys of KSA's runtime, for a model that it can run."""
+    """The keys of KSA's runtime, for a model that it can run.
+
+    That runtime reads neither `model_type` nor `architectures`. By them transformers and vLLM would pick stock Qwen3.
+    """
     file = {
         key: value
         for key, value in write_config(config).items()
@@ -113,9 +117,10 @@ def write_ksa_config(config: ModelConfig) -> dict[str, Any]:
         if config.sksa.qk_source == "backbone":
             file[SKSA_KEYS["include_summary"]] = True  # it demands this even where there is no chunk attention
     return file | {
-        "model_type": "qwen3",
-        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": KSA_TYPE,
+        "architectures": ["KsaForCausalLM"],
         "auto_map": {
+            "AutoConfig": "configuration_for_ksa.Qwen3Config",
             "AutoModel": "modeling_qwen3.Qwen3Model",
             "AutoModelForCausalLM": "modeling_qwen3.Qwen3ForCausalLM",
         },

@@ -1,29 +1,102 @@
 """What a run takes over from its source besides the weights, and hands on in every checkpoint."""
 
-import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sksa_train.checkpoint.store import CHECKPOINTS, TOKENIZER, list_checkpoints
+import torch.distributed as dist
+
+from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, DamagedCheckpoint, list_checkpoints
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.tokenizer import BYTES, load_tokenizer, vocabulary_hash
 from sksa_train.errors import UserError
+from sksa_train.hf.carried import Carried
+from sksa_train.hf.inheritance import carried_by
+from sksa_train.hf.sources import CheckpointSource
+from sksa_train.hf.tokenizer_files import check_fits, files_of
 from sksa_train.train.job import Job
 
 
 def checked_tokenizer(job: Job) -> Any:
-    if not job.tokenizer:
+    """The run's tokenizer. Once it has begun, that is the one in its checkpoints."""
+    start = _starting_checkpoint(job)
+    if start and start.tokenizer:
+        tokenizer = _continued_tokenizer(job, start)
+    elif job.tokenizer:
+        tokenizer = _named_tokenizer(job.tokenizer)
+    else:
+        tokenizer = None
         _check_corpora_agree(job)
-        return None
+    if tokenizer is not None:
+        check_fits(tokenizer, job.final_config.vocab_size, "model.vocab_size")
+        _check_against_init(job, tokenizer)
+        job.check_files(tokenizer)
     try:
-        tokenizer = load_tokenizer(job.tokenizer)
+        if not start:
+            carried_by(job.init)  # so that a mistake in its files is found here, where all ranks hear of it
+    except UserError as error:
+        raise UserError(f"init: {error}") from None
+    return tokenizer
+
+
+def carried_files(job: Job, tokenizer: Any) -> dict[str, bytes]:
+    """Rank 0 adds them to every checkpoint, since a folder can move and a hub model can change."""
+    if dist.is_initialized() and dist.get_rank() > 0:
+        return {}
+    source = _starting_checkpoint(job) or job.init
+    carried = carried_by(source)
+    if tokenizer is not None and not (source and carried.tokenizer and _same(tokenizer.name_or_path, source.tokenizer)):
+        carried = carried.with_tokenizer(tokenizer, {} if job.tokenizer == BYTES else files_of(tokenizer))
+    return carried.attachments()
+
+
+def _same(name: str, other: str | None) -> bool:
+    return other is not None and Path(name).expanduser().resolve() == Path(other).expanduser().resolve()
+
+
+def _starting_checkpoint(job: Job) -> CheckpointSource | None:
+    """The run's newest whose small files are intact, or else that of `branch_from`."""
+    found = list(list_checkpoints(Path(job.recipe.output_dir) / CHECKPOINTS).values())
+    if not found and job.recipe.branch_from:
+        path = Path(job.recipe.branch_from).expanduser()
+        found = [Checkpoint(path)] if (path / MANIFEST).exists() else [*list_checkpoints(path / CHECKPOINTS).values()]
+    for checkpoint in reversed(found):
+        with suppress(DamagedCheckpoint):
+            Carried.of_checkpoint(checkpoint)
+            return CheckpointSource(checkpoint)
+    return None
+
+
+def _named_tokenizer(name: str) -> Any:
+    try:
+        return load_tokenizer(name)
     except UserError as error:
         raise UserError(f"tokenizer: {error}") from None
-    if len(tokenizer) > (size := job.final_config.vocab_size):
-        raise UserError(f"tokenizer has {len(tokenizer)} tokens but model.vocab_size is {size}; make them agree")
-    _check_against_init(job, tokenizer)
-    job.check_files(tokenizer)
-    return tokenizer
+
+
+def _continued_tokenizer(job: Job, start: CheckpointSource) -> Any:
+    """A branch may name one with other settings, such as a chat template. No run may change what its ids spell."""
+    own, name = _named_tokenizer(str(start.tokenizer)), job.tokenizer
+    if not name or _same(name, start.tokenizer):
+        return own
+    is_renamed = bool(job.recipe.tokenizer) and not _same(name, start.checkpoint.state["tokenizer"])
+    try:
+        named = _named_tokenizer(name)
+    except UserError:
+        if is_renamed:
+            raise
+        return own  # it has moved away
+    resumes, size = _has_begun(job), len(own)
+    if vocabulary_hash(named, size) != vocabulary_hash(own, size):
+        difference = "vocabulary"
+    elif resumes and (named.eos_token_id, named("")["input_ids"]) != (own.eos_token_id, own("")["input_ids"]):
+        difference = "BOS or EOS"
+    else:
+        return named if is_renamed and not resumes else own
+    raise UserError(
+        f"tokenizer: {name} has another {difference} than {start.checkpoint.folder} was trained with; "
+        f"set `tokenizer` to {start.tokenizer}, or start a new run"
+    )
 
 
 def _has_begun(job: Job) -> bool:
@@ -57,13 +130,3 @@ def _check_corpora_agree(job: Job) -> None:
     if len(made_by) > 1 and not _has_begun(job):
         first, second, *_ = made_by.values()
         raise UserError(f"data: {first}, but {second}; prepare all with the model's tokenizer, and set `tokenizer`")
-
-
-def carried_files(job: Job, tokenizer: Any) -> dict[str, bytes]:
-    """A checkpoint carries them, since a folder can move and a hub model can change."""
-    if tokenizer is None or tokenizer.name_or_path == BYTES:
-        return {}
-    with tempfile.TemporaryDirectory() as scratch:
-        tokenizer.save_pretrained(Path(scratch) / TOKENIZER)
-        paths = [path for path in Path(scratch).rglob("*") if path.is_file()]
-        return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}

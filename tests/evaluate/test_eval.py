@@ -1,4 +1,7 @@
+import errno
 import json
+import os
+import shutil
 from dataclasses import replace
 from itertools import pairwise
 
@@ -8,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from matplotlib.figure import Figure
 
 import sksa_train
 from sksa_train.cli.commands.eval import summary_lines
@@ -15,10 +19,14 @@ from sksa_train.data.corpus import Corpus, write_corpus
 from sksa_train.data.tokenizer import Encoder, load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.evaluate import report as report_module
+from sksa_train.evaluate.curves import draw_curves
 from sksa_train.evaluate.inputs import Settings
 from sksa_train.evaluate.report import evaluate
 from sksa_train.evaluate.scoring import Scorer
 from sksa_train.evaluate.texts import hide_numbers, longest_length, stretches
+from sksa_train.hf.export import export_model
+from sksa_train.hf.sources import open_source
+from tests.hf.models import ModelSource, random_model
 from tests.train.jobs import EVERY_KIND, run, torchrun, train_here, write_random_corpus
 
 pytestmark = pytest.mark.xdist_group("eval")
@@ -131,6 +139,9 @@ def test_ranks_give_the_result_of_one_and_judge_answers_as_greedy_decoding_does(
     assert list(figures["layers"]) == ["1", "3"]
     assert printed.count(f"{figures['perplexity']:.3f}") == 1
     assert (tmp_path / "two" / "retrieval.png").exists()
+    hashed = [line.split() for line in (tmp_path / "hashed").read_text().splitlines()]
+    assert {rank for rank, _ in hashed} == {"0", "1"}
+    assert [name for _, name in hashed].count("__0_0.distcp") == 2, "once by eval and once by generate"
 
 
 def test_the_retrieval_grid_is_by_length_and_then_depth(folder, tmp_path, monkeypatch):
@@ -178,6 +189,48 @@ def test_stretches_are_spread_over_the_long_documents(tmp_path):
 def test_a_mistake_is_named(model, changes, message, folder, tmp_path):
     with pytest.raises(UserError, match=message):
         evaluate(settings(folder, model, tmp_path, **changes))
+
+
+def test_a_dead_indexer_is_named(folder, tmp_path, monkeypatch):
+    model = random_model(sparse=False)
+    model.model.layers[3].self_attn.indexer.weights_proj.weight.zero_()
+    export_model(ModelSource(model), tmp_path / "dead", verify=False)
+    monkeypatch.setattr(report_module, "draw_report", lambda *_: None)
+    lines = summary_lines(evaluate(settings(folder, tmp_path / "dead", tmp_path, samples=1)))
+    assert "  dead indexers, which select the first blocks: layer 3" in lines
+    assert "attends densely when it is loaded" in lines[-1]
+
+
+def test_a_baseline_with_another_tokenizer_is_refused(folder, tmp_path):
+    load_tokenizer("bytes").save_pretrained(baseline := shutil.copytree(folder / "dense", tmp_path / "baseline"))
+    file = json.loads((baseline / "tokenizer.json").read_text())
+    file["model"]["vocab"] |= {"a": ord("b"), "b": ord("a")}
+    (baseline / "tokenizer.json").write_text(json.dumps(file))
+    with pytest.raises(UserError, match="--baseline has another tokenizer"):
+        evaluate(settings(folder, "retrofit", tmp_path, baseline=str(baseline)))
+
+
+def test_a_reference_that_would_mislead_gets_a_note(folder):
+    run_, dense = open_source(folder / "retrofit"), open_source(folder / "dense")
+    assert not [*report_module._notes(run_, None, 2049), *report_module._notes(run_, dense, 2048)]
+    assert "made for 2048 tokens" in next(report_module._notes(run_, dense, 2049))
+    next(iter(run_.checkpoint.state["identity"]["stages"].values()))["train"].append("backbone")
+    assert next(report_module._notes(run_, None, 9)).endswith(f"add --baseline {folder}/dense")
+
+
+def test_a_full_disk_while_drawing_gets_a_line_and_loses_no_figures(folder, tmp_path, monkeypatch):
+    def run_out_of_room(figure, path, **options):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    shown = []
+    monkeypatch.setattr(Figure, "savefig", run_out_of_room)
+    with pytest.raises(UserError, match=r"cannot write the report .*No space left"):
+        evaluate(settings(folder, "dense", tmp_path), shown.append)
+    assert shown[0]["variants"] and not (tmp_path / "report.json").exists()
+    with pytest.raises(UserError, match=r"the run is complete, but .*curves\.png .*No space left"):
+        draw_curves(folder / "retrofit")
+    assert not (folder / "retrofit/curves.png").exists()
 
 
 def test_an_earlier_report_is_kept(folder, tmp_path):

@@ -1,4 +1,4 @@
-"""On each rank: score the answers in a file, then run the command line."""
+"""On each rank: score the answers in a file, then run the command line and `generate`, noting what they hash."""
 
 import json
 import sys
@@ -8,7 +8,8 @@ import numpy as np
 import torch.distributed as dist
 
 import sksa_train
-from sksa_train.cli.app import main
+from sksa_train.checkpoint import store
+from sksa_train.cli.app import app
 from sksa_train.evaluate.scoring import Scorer
 from sksa_train.parallel.mesh import join_job
 
@@ -16,4 +17,14 @@ questions, device = Path(sys.argv.pop(1)), join_job()
 scorer = Scorer(sksa_train.load_model(sys.argv[2]), True, device, dist.group.WORLD)
 for prompt, answer, right in json.loads(questions.read_text()):
     assert scorer.completes(np.array(prompt), np.array(answer)) == right
-main()
+
+
+def noted_checksum(path, checksum=store.file_checksum):
+    with questions.with_name("hashed").open("a") as notes:
+        print(dist.get_rank(), path.name, file=notes)
+    return checksum(path)
+
+
+store.file_checksum = noted_checksum
+app(sys.argv[1:], standalone_mode=False)
+app(["generate", sys.argv[2], "--prompt", "a", "--max-new-tokens", "1"])

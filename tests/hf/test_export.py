@@ -18,6 +18,7 @@ from tests.hf.models import CONFORMANCE, ModelSource, config_with, random_ids, r
 
 FOR_KSA = {"layers": ["cksa", "sksa"], "num_hidden_layers": 2, "num_key_value_heads": 4}
 FROM_BACKBONE = {"block_size": 8, "qk_source": "backbone", "v_source": "backbone"}
+EXPERTS = {"experts": 4, "top_k": 2, "intermediate_size": 16}
 ROPES = [
     {"theta": 5000.0},
     {"type": "linear", "factor": 2.0},
@@ -115,15 +116,46 @@ def test_every_sksa_config_passes_the_validator(changes):
     assert broken_rules(file | {"mix_coeff": 0.1, "max_position_embeddings": 513}) == [2, 12]
 
 
+def test_only_the_runtimes_own_code_loads_a_ksa_target(tmp_path, monkeypatch):
+    """The stand-in declares its config as KSA's `modeling_qwen3.py` does."""
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    out, load = tmp_path / "out", transformers.AutoModelForCausalLM.from_pretrained
+    export_model(ModelSource(random_model(**FOR_KSA | {"layers": ["ksa", "full"]})), out, for_ksa=True)
+    assert not hasattr(transformers, config_of(out)["architectures"][0]), "serving engines choose by this name"
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        load(out, trust_remote_code=False)
+    (out / "modeling_qwen3.py").write_text(
+        "import transformers\n"
+        "class Qwen3ForCausalLM(transformers.Qwen3ForCausalLM):\n"
+        "    config: transformers.Qwen3Config\n"
+    )
+    model, report = load(out, trust_remote_code=True, output_loading_info=True)
+    assert type(model).__module__.endswith("modeling_qwen3") and not any(report.values())
+    assert isinstance(model.config, transformers.Qwen3Config) and model.config.summary_chunk_size == 8
+
+
+@pytest.mark.parametrize("changes", [FOR_KSA, {"layers": "dense"}, {"layers": "dense", "moe": EXPERTS}])
+def test_activations_that_overflow_the_exports_dtype_are_refused(changes, tmp_path):
+    model = random_model(**changes | {"num_hidden_layers": 2})
+    for name, parameter in model.model.layers[1].mlp.named_parameters():
+        parameter *= 1 if name == "gate.weight" else 60
+    assert model(random_ids(1, 48)).logits.isfinite().all()
+    with pytest.raises(UserError, match="not finite in float16; use --dtype bfloat16"):
+        export_model(ModelSource(model), tmp_path / "out", torch.float16)
+    export_model(ModelSource(model), tmp_path / "out", torch.bfloat16)
+    export_model(ModelSource(random_model(**changes | {"num_hidden_layers": 2})), tmp_path / "tame", torch.float16)
+
+
 def test_the_ksa_target_writes_the_published_config(tmp_path):
     (case,) = (path for path in CONFORMANCE if path.name == "sksa_block4_paper")
     export_model(open_source(case), tmp_path, for_ksa=True)
     ours, published = config_of(tmp_path), config_of(case)
-    assert broken_rules(ours) == [] and not list(tmp_path.glob("*.py"))
+    assert broken_rules(ours) == [] and [path.name for path in tmp_path.glob("*.py")] == ["configuration_for_ksa.py"]
     assert ours["auto_map"]["AutoModelForCausalLM"] == "modeling_qwen3.Qwen3ForCausalLM"
     speed_only = ("query_block_size", "pool_block_size", "scorer_backend", "transformers_version")
     patterns = ("layer_freq", "sliding_chunk_num", "pool_group_size")
-    plain = {key: value for key, value in published.items() if not key.endswith(speed_only + patterns)}
+    unread = ("model_type", "architectures")
+    plain = {key: value for key, value in published.items() if not key.endswith(speed_only + patterns + unread)}
     assert {key: ours.get(key) for key in plain} == plain
     ids = load_file(case / "expected.safetensors")["input_ids"]
     assert sksa_train.load_model(tmp_path)(ids).logits.equal(sksa_train.load_model(case)(ids).logits)

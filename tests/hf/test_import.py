@@ -1,6 +1,7 @@
 """Stock checkpoints, written by transformers itself."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import sksa_train
 from sksa_train.errors import UserError
+from sksa_train.hf.export import export_model
+from sksa_train.hf.sources import open_source
 
 SIZES = {
     "vocab_size": 61,
@@ -29,6 +32,7 @@ ROPES = {
     "tuned yarn": {"rope_type": "yarn", "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, "attention_factor": 1.3}
     | STRETCHED,
 }
+WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "layer_types": None}
 TOKENS = torch.randint(61, (2, 90), generator=torch.Generator().manual_seed(0))
 
 
@@ -96,10 +100,155 @@ def test_keys_that_are_left_out_mean_what_they_do_to_transformers(family, sizes,
     assert_same_logits(tmp_path)
 
 
-def test_yarn_added_by_hand_as_qwen3s_model_card_says(tmp_path):
-    save(tmp_path)
-    edit_config(tmp_path, ["rope_parameters"], rope_theta=500, rope_scaling={"rope_type": "yarn", "factor": 4.0})
+@pytest.mark.parametrize(
+    ("stated", "scaling", "length"),
+    [
+        (80, ROPES["yarn"], 256),  # as Qwen3's model card says
+        (80, {"type": "yarn", "factor": 4.0}, 320),
+        (300, ROPES["yarn"], 300),
+        (80, ROPES["linear"], 320),
+        (64, ROPES["llama3"], 256),
+        (128, ROPES["llama3"], 128),  # as in Llama 3.2
+    ],
+)
+def test_scaling_added_by_hand_gives_its_length_once(stated, scaling, length, tmp_path):
+    save(tmp_path / "in", max_position_embeddings=stated)
+    edit_config(tmp_path / "in", ["rope_parameters"], rope_theta=500, rope_scaling=scaling)
+    assert_same_logits(tmp_path / "in")
+    export_model(source := open_source(tmp_path / "in"), tmp_path / "out", verify=False)
+    assert source.config.max_position_embeddings == length and open_source(tmp_path / "out").config == source.config
+
+
+@pytest.mark.filterwarnings("ignore:dynamic RoPE")
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("Llama", {"attention_dropout": 0.1, "hidden_act": "swish", "pretraining_tp": 2, "num_labels": 3}),
+        ("Llama", {"qk_norm": True, "rope_interleaved": True, "use_sliding_window": True}),
+        ("Llama", {"auto_map": {"AutoModelForCausalLM": "gone.Model", "AutoTokenizer": ["tokenization_x.X", None]}}),
+        ("Llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+        ("Llama", {"rope_parameters": {"rope_type": "default", "factor": 2.0}}),
+        ("Llama", {"rope_parameters": ROPES["yarn"] | {"finetuned": True, "mscale": 2.0, "mscale_all_dim": 0.5}}),
+        ("Llama", {"rope_scaling": ROPES["yarn"] | {"rope_theta": 500.0}, "original_max_position_embeddings": 32}),
+        ("Qwen3", {"mlp_bias": True, "qk_norm": False}),
+        ("Qwen3", WINDOWS | {"max_window_layers": 2}),
+        ("Qwen3", WINDOWS | {"max_window_layers": 0, "sliding_window": 256}),
+    ],
+)
+def test_options_that_leave_a_model_which_we_compute(family, changes, tmp_path):
+    save(tmp_path, family)
+    edit_config(tmp_path, **changes)
     assert_same_logits(tmp_path)
+
+
+def test_the_config_that_config_json_points_to(tmp_path):
+    save(tmp_path)
+    (tmp_path / "config.4.0.0.json").write_bytes((tmp_path / "config.json").read_bytes())
+    edit_config(tmp_path, rms_norm_eps=0.5, configuration_files=["config.4.0.0.json"])
+    assert_same_logits(tmp_path)
+
+
+def replace_by_pickles(folder, count=1, **options):
+    tensors = list(load_file(folder / "model.safetensors").items())
+    (folder / "model.safetensors").unlink()
+    names = [f"part-{n}.bin" for n in range(count)] if count > 1 else ["pytorch_model.bin"]
+    for number, name in enumerate(names):
+        torch.save(dict(tensors[number::count]), folder / name, **options)
+    if count > 1:
+        index = {"metadata": {}, "weight_map": {key: names[n % count] for n, (key, _) in enumerate(tensors)}}
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+
+
+def rename_weights(folder, rename):
+    edit_weights(folder, lambda tensors: tensors.update({rename(name): tensors.pop(name) for name in list(tensors)}))
+
+
+def name_the_weights(folder):
+    (folder / "mine.safetensors").write_bytes((folder / "model.safetensors").read_bytes())
+    edit_weights(folder, lambda tensors: tensors["model.norm.weight"].neg_())
+    edit_config(folder, transformers_weights="mine.safetensors")
+
+
+LAYOUTS = {
+    "a pickle": replace_by_pickles,
+    "sharded pickles": lambda folder: replace_by_pickles(folder, 3),
+    "the oldest pickles": lambda folder: replace_by_pickles(folder, 2, _use_new_zipfile_serialization=False),
+    "a stale pickle": lambda folder: torch.save({}, folder / "pytorch_model.bin"),
+    "no prefix": lambda folder: rename_weights(folder, lambda name: name.removeprefix("model.")),
+    "a wrapper's prefix": lambda folder: rename_weights(folder, lambda name: f"model.{name}"),
+    "a named file": name_the_weights,
+    "old buffers": lambda folder: edit_weights(
+        folder, lambda tensors: tensors.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
+    ),
+}
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_weights_in_each_form_that_transformers_reads(layout, tied, tmp_path):
+    save(tmp_path, tie_word_embeddings=tied)
+    LAYOUTS[layout](tmp_path)
+    assert_same_logits(tmp_path)
+
+
+def test_tensors_outside_the_model_are_left_out_by_name_and_those_inside_refused(tmp_path):
+    save(tmp_path, "Llama")
+    edit_weights(tmp_path, lambda tensors: tensors.update({"v_head.weight": torch.ones(1, 32)}))
+    edit_config(tmp_path, num_hidden_layers=1)
+    with pytest.warns(UserWarning, match=r"left out model\.layers\.1\.input_layernorm\.weight and 9 more"):
+        assert_same_logits(tmp_path)
+    edit_weights(tmp_path, lambda tensors: tensors.update({"model.layers.0.mlp.up_proj.lora_A": torch.ones(2, 32)}))
+    with pytest.raises(UserError, match=r"lora_A is \[2, 32\] in the weights, but absent"):
+        sksa_train.load_model(tmp_path)
+
+
+def test_without_a_stated_dtype_it_is_that_of_the_weights(tmp_path):
+    save(tmp_path).bfloat16().save_pretrained(tmp_path)
+    edit_config(tmp_path, ["dtype"])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="auto")
+    assert open_source(tmp_path).dtype == theirs.dtype == torch.bfloat16
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_no_code_of_the_models_runs(tmp_path):
+    save(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save({"weight": Trap(tmp_path / "ran")}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(UserError, match=r"pytorch_model\.bin: it holds objects other than tensors"):
+        sksa_train.load_model(tmp_path)
+    (tmp_path / "mine.py").write_text(f"import os; os.mkdir({str(tmp_path / 'ran')!r})")
+    edit_config(tmp_path, auto_map={"AutoConfig": "mine.Config"})
+    with pytest.raises(UserError, match=r"auto_map names mine\.py"):
+        sksa_train.load_model(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("alone", [False, True])
+@pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_is_refused_by_name(file, alone, tmp_path):
+    if not alone:
+        save(tmp_path)
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(UserError, match=rf"holds an adapter \({file}\).* Merge it"):
+        open_source(tmp_path)
+
+
+def test_weights_that_were_never_fetched_are_not_called_damaged(tmp_path):
+    save(tmp_path, tie_word_embeddings=True)
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    assert open_source(tmp_path).config.tie_word_embeddings, "a plan needs no weights"
+    with pytest.raises(UserError, match="Git LFS pointer"):
+        sksa_train.load_model(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(UserError, match="has no weights"):
+        sksa_train.load_model(tmp_path)
 
 
 def test_a_config_with_a_byte_order_mark_and_weights_in_half_precision(tmp_path):
@@ -119,13 +268,16 @@ def test_whole_weights_win_over_a_stale_index(tmp_path):
     assert_same_logits(tmp_path / "model")
 
 
-def test_a_tied_model_may_store_its_head_but_no_other(tmp_path):
+def test_a_tie_holds_unless_the_stored_head_differs(tmp_path):
     save(tmp_path, tie_word_embeddings=True)
-    edit_weights(tmp_path, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"]}))
-    assert_same_logits(tmp_path)
-    edit_weights(tmp_path, lambda tensors: tensors["lm_head.weight"].neg_())
-    with pytest.raises(UserError, match="tie_word_embeddings"):
-        sksa_train.load_model(tmp_path)
+    for change, tied in (
+        (lambda tensors: tensors.update({"lm_head.weight": tensors.pop("model.embed_tokens.weight")}), True),
+        (lambda tensors: tensors.update({"model.embed_tokens.weight": tensors["lm_head.weight"]}), True),
+        (lambda tensors: tensors["lm_head.weight"][-1].neg_(), False),
+    ):
+        edit_weights(tmp_path, change)
+        assert_same_logits(tmp_path)
+        assert open_source(tmp_path).config.tie_word_embeddings == tied
 
 
 @pytest.mark.parametrize(
@@ -134,27 +286,29 @@ def test_a_tied_model_may_store_its_head_but_no_other(tmp_path):
         ({"model_type": "mistral"}, "model_type 'mistral'"),
         ({"model_type": ["qwen3"]}, "model_type"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_dropout": 0.1}, "attention_dropout"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        (WINDOWS | {"max_window_layers": 1}, "sliding_window is 9"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"is_causal": False}, "is_causal"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"auto_map": {"AutoModelForCausalLM": "modeling.Other"}}, "auto_map"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type 'dynamic'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
+        ({"auto_map": {"AutoModelForCausalLM": "someone/else--modeling.Other"}}, "auto_map"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "rope_type 'proportional'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "transformers refuses it: .*factor"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": "2"}}, "wrong type"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "rope_scaling and rope_parameters differ"),
-        ({"rope_parameters": "yarn"}, "wrong type"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "rope_theta of 10000 for 500"),
+        ({"rope_parameters": "yarn"}, "transformers refuses it"),
         ({"rope_parameters": {"rope_theta": None}}, "rope_theta is null"),
         ({"rope_parameters": None, "rope_theta": None}, "rope_theta is null"),
-        ({"rms_norm_eps": None}, "rms_norm_eps is null"),
+        ({"rms_norm_eps": None}, "rms_norm_eps"),
         ({"vocab_size": 10**24}, "vocab_size is 10+; it must be positive and at most"),
         ({"hidden_size": "32"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
-        ({"vocab_size": None}, "'vocab_size' is missing"),
-        ({"num_hidden_layers": 1}, r"layers\.1\..* in the weights, but absent"),
+        ({"vocab_size": None}, "vocab_size"),
+        ({"sksa_format_version": "1"}, "sksa_format_version is '1'; .* without quotes"),
+        ({"sksa_format_version": None}, "sksa_format_version is None"),
+        ({"transformers_weights": "../model.safetensors"}, "outside the model's folder"),
         ({"attention_bias": True}, r"bias is absent in the weights"),
         ({"intermediate_size": 25}, r"down_proj.weight is \[32, 24\] in the weights, but \[32, 25\]"),
     ],

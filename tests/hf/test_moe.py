@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import sksa_train
 from sksa_train.checkpoint.pieces import flat_pieces
 from sksa_train.errors import UserError
-from sksa_train.hf import export, read_config, sources, stock_experts, tensor_names
+from sksa_train.hf import export, read_config, sources, stock_experts, tensor_names, weights
 from sksa_train.hf.export import export_model
 from sksa_train.hf.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.runtimes import STOCK, loadable_by
@@ -67,8 +67,7 @@ def test_a_checkpoint_gives_transformers_logits_and_exports_as_published(family,
 @pytest.mark.parametrize("family", FAMILIES)
 def test_keys_that_are_left_out_mean_what_they_do_to_transformers(family):
     theirs = getattr(transformers, f"{family}Config")()
-    required = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-    ours = read_config.read_config({key: getattr(theirs, key) for key in (*required, "num_attention_heads")})
+    ours = read_config.read_config({"model_type": theirs.model_type})
     assert ours == read_config.read_config(theirs.to_dict())
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(theirs)
@@ -78,6 +77,7 @@ def test_keys_that_are_left_out_mean_what_they_do_to_transformers(family):
 def test_options_of_another_family_are_ignored_as_transformers_does(tmp_path):
     save_moe(tmp_path / "mixtral", "Mixtral")
     edit_config(tmp_path / "mixtral", norm_topk_prob=False, mlp_only_layers=[0], moe_intermediate_size=8)
+    edit_config(tmp_path / "mixtral", router_jitter_noise=0.01)  # which acts only in training
     save(tmp_path / "qwen3")
     edit_config(tmp_path / "qwen3", num_experts=4)
     for folder in tmp_path.iterdir():
@@ -88,11 +88,9 @@ def test_options_of_another_family_are_ignored_as_transformers_does(tmp_path):
     ("family", "changes", "message"),
     [
         ("Mixtral", {"sliding_window": 255}, "sliding_window is 255"),
-        ("Mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise"),
-        ("Mixtral", {"num_experts": 4}, "num_experts and num_local_experts differ"),
         ("Mixtral", {"num_local_experts": 10**12}, "num_local_experts"),
         ("Mixtral", {"num_local_experts": 13}, r"block_sparse_moe.experts.12.w1.weight is absent in the weights"),
-        ("Qwen3Moe", {"use_sliding_window": True}, "use_sliding_window"),
+        ("Qwen3Moe", {"use_sliding_window": True, "sliding_window": 9}, "sliding_window is 9"),
         ("Qwen3Moe", {"num_experts_per_tok": 13}, "num_experts_per_tok is 13"),
         ("Qwen3Moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
         ("Qwen3Moe", {"norm_topk_prob": "false"}, "norm_topk_prob"),
@@ -111,9 +109,9 @@ def test_what_cannot_be_computed_is_refused_by_name(family, changes, message, tm
 def test_a_ranks_share_is_read_with_each_file_opened_once(stacked, tmp_path, monkeypatch):
     """The share is ZeRO's, of the second expert-parallel rank's second tensor-parallel slice."""
     experts = save_moe(tmp_path, "Mixtral", stacked=stacked, shard="40KB").model.layers[1].mlp.experts
-    source, opened, safe_open = open_source(tmp_path), [], sources.safe_open
-    assert source.stored.naming.joined == stacked
-    monkeypatch.setattr(sources, "safe_open", lambda path, kind: opened.append(path) or safe_open(path, kind))
+    source, opened, safe_open = open_source(tmp_path), [], weights.safe_open
+    assert source.naming.joined == stacked
+    monkeypatch.setattr(weights, "safe_open", lambda path, kind: opened.append(path) or safe_open(path, kind))
     for name, whole in (("gate_up_proj", experts.gate_up_proj.unflatten(1, (2, 24))), ("down_proj", experts.down_proj)):
         shard, flat = whole[6:, :, 12:], torch.full((1500,), torch.nan)
         offset = (6, 0, 12, 0)[: whole.dim()]

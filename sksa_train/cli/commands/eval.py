@@ -49,9 +49,9 @@ def eval(
         tokenizer=tokenizer,
         dtype=dtype,
     )
-    report = evaluate(settings)
+    evaluate(settings, show=lambda report: print(*summary_lines(report), sep="\n", flush=True))
     if dist.get_rank() == 0:
-        print(*summary_lines(report), f"\nreport and pictures: {output}", sep="\n")
+        print(f"\nreport and pictures: {output}")
     dist.destroy_process_group()
 
 
@@ -67,12 +67,16 @@ def summary_lines(report: dict[str, Any]) -> list[str]:
             for key in ("recall", "captured_mass") if figures["layers"] else ():
                 line += f"{fmean(layer[key] for layer in figures['layers'].values()):8.3f}"
             lines.append(line)
-        layers = report["variants"]["sparse"]["data"][corpus]["layers"] if "sparse" in report["variants"] else {}
-        if poor := [layer for layer, x in layers.items() if x["captured_mass"] < x["oracle_mass"] / 2]:
+        sparse = report["variants"]["sparse"]["data"][corpus] if "sparse" in report["variants"] else {}
+        if dead := sparse.get("dead_layers"):
+            lines.append(f"  dead indexers, which select the first blocks: layer {', '.join(map(str, dead))}")
+        if poor := [
+            layer for layer, x in sparse.get("layers", {}).items() if x["captured_mass"] < x["oracle_mass"] / 2
+        ]:
             lines.append(f"  untrained or dead indexers, with under half the oracle's mass: layer {', '.join(poor)}")
     if report["retrieval"]:
         lines.append(f"\n{'retrieval':16}{'single key':>12}{'multi key':>12}")
         for name, entry in report["variants"].items():
             if "retrieval" in entry:
                 lines.append(f"  {name:14}" + "".join(f"{x['accuracy']:12.0%}" for x in entry["retrieval"].values()))
-    return lines
+    return lines + [f"\nnote: {note}" for note in report.get("notes", ())]

@@ -53,7 +53,7 @@ def export(
     from sksa_train.data.tokenizer import load_tokenizer
     from sksa_train.hf.export import check_export, export_model
     from sksa_train.hf.runtimes import describe_runtimes
-    from sksa_train.hf.sources import open_source
+    from sksa_train.hf.sources import CheckpointSource, open_source
 
     opened = open_source(source)
     name, out, for_ksa = tokenizer or opened.tokenizer, out.expanduser(), target == Target.ksa
@@ -63,9 +63,14 @@ def export(
 
         check_export(opened, out, codec, for_ksa, int8=True)
         samples = choose_samples(opened, codec, calibration or (), text_key, smooth, _warn)
-    report = export_model(opened, out, getattr(torch, dtype) if dtype else None, codec, for_ksa, verify, samples)
+    stored_as = getattr(torch, dtype) if dtype else None
+    report = export_model(opened, out, stored_as, codec, for_ksa, verify, samples, swap_tokenizer=bool(tokenizer))
     compared = "the quantised model's" if report else "the source's"
     print(f"export: {out}" + (f", with {compared} logits and routes" if verify else ", not verified"))
+    if isinstance(opened, CheckpointSource):
+        state = opened.checkpoint.state
+        end = "the run's last" if state.get("finished") else "where the run had not finished"
+        print(f"these are the weights of step {state['step']}, in stage {state['stage']}, {end}")
     if report:
         print(*report.lines(), sep="\n")
         if warning := report.warning():

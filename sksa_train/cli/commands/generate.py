@@ -29,11 +29,17 @@ def generate(
 
     from sksa_train.data.tokenizer import load_tokenizer
     from sksa_train.evaluate.generation import Sampling, continue_prompt
-    from sksa_train.hf.export import inherited_generation_config
+    from sksa_train.hf.inheritance import carried_by
     from sksa_train.hf.load import build_model
     from sksa_train.hf.sources import open_source
+    from sksa_train.hf.tokenizer_files import files_of
 
-    opened = open_source(source)
+    device, group, hosts = torch.device("cuda" if torch.cuda.is_available() else "cpu"), None, None
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        from sksa_train.parallel.mesh import host_group, join_job
+
+        device, group, hosts = join_job(), dist.group.WORLD, host_group()
+    opened = open_source(source, group=hosts)
     if not (name := tokenizer or opened.tokenizer):
         raise UserError(f"{source} has no tokenizer; name one with --tokenizer")
     codec, config = load_tokenizer(name), opened.config
@@ -41,16 +47,11 @@ def generate(
     room = config.max_position_embeddings - len(ids)
     if (top := max(*ids, codec.vocab_size - 1)) >= config.vocab_size:
         raise UserError(f"{name} gives token {top}, but the model has {config.vocab_size}; use its own tokenizer")
+    carried = carried_by(opened).with_tokenizer(codec, files_of(codec)) if tokenizer else carried_by(opened)
 
-    device, group = torch.device("cuda" if torch.cuda.is_available() else "cpu"), None
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        from sksa_train.parallel.mesh import join_job
-
-        device, group = join_job(), dist.group.WORLD
     model = build_model(opened, torch.float32 if device.type == "cpu" else opened.dtype, device)
     streamer = TextStreamer(codec) if group is None or group.rank() == 0 else None
-    sampling, stated = Sampling(temperature, top_p, seed), inherited_generation_config(opened).get("eos_token_id")
-    stops = {codec.eos_token_id, *(stated if isinstance(stated, list) else [stated])}
+    sampling, stops = Sampling(temperature, top_p, seed), {codec.eos_token_id, *carried.stops}
     for token in continue_prompt(model, torch.tensor(ids, device=device), min(room, max_new_tokens), sampling, group):
         if token in stops:
             break
