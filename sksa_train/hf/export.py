@@ -23,7 +23,7 @@ from sksa_train.hf.runtimes import KSA, loadable_by
 from sksa_train.hf.shipping import ship_code
 from sksa_train.hf.sources import Source, require_float, stored_shapes, stored_tensors
 from sksa_train.hf.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, namings, stored_pieces
-from sksa_train.hf.tokenizer_files import check_fits, files_of, write_tokenizer
+from sksa_train.hf.tokenizer_files import check_fits, files_of, under_model_type
 from sksa_train.hf.write_config import (
     export_obstacle,
     model_type,
@@ -63,8 +63,7 @@ def export_model(
             folder.mkdir()
             weights, report = quantize(source, dtype, int8_samples) if int8_samples else (source, None)
             _write_weights(weights, folder, dtype)
-            _write_the_rest(source.config, carried, folder, str(dtype).removeprefix("torch."), for_ksa, verify, report)
-            write_tokenizer(folder, carried.tokenizer, tokenizer)
+            _write_the_rest(source.config, carried, tokenizer, folder, dtype, for_ksa, verify, report)
             if verify:
                 from sksa_train.hf.verify import verify_export  # transformers' models are slow to import
 
@@ -92,16 +91,25 @@ def check_export(source: Source, out: Path, tokenizer: Any, for_ksa: bool, int8:
 
 
 def _write_the_rest(
-    config: ModelConfig, carried: Carried, folder: Path, dtype: str, for_ksa: bool, verify: bool, int8: Report | None
+    config: ModelConfig,
+    carried: Carried,
+    tokenizer: Any,
+    folder: Path,
+    dtype: torch.dtype,
+    for_ksa: bool,
+    verify: bool,
+    int8: Report | None,
 ) -> None:
     special = dict.fromkeys(SPECIAL_IDS) | carried.special_ids  # left out, a stock class would assume its own
     if isinstance(pad := special["pad_token_id"], int) and pad >= config.vocab_size:
         special["pad_token_id"] = None  # transformers' embedding refuses an id that it has no row for
     file = (write_ksa_config if for_ksa else write_int8_config if int8 else write_config)(config)
     n_parameters = sum(torch.Size(shape).numel() for shape in stored_shapes(config).values())
-    card = model_card(config, n_parameters, dtype, for_ksa, verify, int8, carried.licence)
-    written = {CONFIG: json_bytes(file | special | {"torch_dtype": dtype}), "README.md": card.encode()}
-    write_files(folder, {GENERATION: json_bytes({})} | carried.files | written)
+    stored_as = str(dtype).removeprefix("torch.")
+    card = model_card(config, n_parameters, stored_as, for_ksa, verify, int8, carried.licence)
+    tokenizer_files, choosing = under_model_type(carried.tokenizer, tokenizer, file["model_type"])
+    written = {CONFIG: json_bytes(file | special | choosing | {"torch_dtype": stored_as}), "README.md": card.encode()}
+    write_files(folder, {GENERATION: json_bytes({})} | carried.files | tokenizer_files | written)
     classes = file.get("auto_map", {})
     ship_code(folder, [classes["AutoConfig"]] if for_ksa else classes.values())
 

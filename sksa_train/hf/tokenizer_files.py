@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sksa_train.errors import UserError
-from sksa_train.hf.folder import CONFIG, Files, json_bytes, json_object, read_files, read_json, write_files
+from sksa_train.hf.folder import CONFIG, Files, json_bytes, json_object, read_files, write_files
 
 SETTINGS, PIPELINE = "tokenizer_config.json", "tokenizer.json"
 _VOCABULARIES = (PIPELINE, "vocab.json")
@@ -53,18 +53,14 @@ def opened(files: Files) -> Any:
     """The tokenizer, or None if these files make none."""
     if not files:
         return None
-    with tempfile.TemporaryDirectory() as scratch:
-        write_files(Path(scratch), files)
-        return _opened_at(Path(scratch))
-
-
-def _opened_at(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception:  # the Rust library raises nothing narrower
-        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        write_files(Path(scratch), files)
+        try:
+            return AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
+        except Exception:  # the Rust library raises nothing narrower
+            return None
 
 
 def alike(first: Any, second: Any) -> bool:
@@ -78,23 +74,23 @@ def alike(first: Any, second: Any) -> bool:
     return first is not None and second is not None and behaviour(first) == behaviour(second)
 
 
-def write_tokenizer(folder: Path, files: Files, tokenizer: Any) -> None:
-    """Beside an export's `config.json`. `tokenizer` is what the files gave where they came from.
+def under_model_type(files: Files, tokenizer: Any, model_type: str) -> tuple[Files, dict[str, Any]]:
+    """The files for an export of this type, and keys for its `config.json`. `tokenizer` is what they gave before.
 
-    Under another `model_type` transformers can choose another class, which splits text differently. The class is
-    then named in `config.json`, and the tokenizer's own files change only if that is not enough.
+    Under another type transformers can choose another class, which splits text differently. The class is then named
+    in `config.json`, and the tokenizer's own files change only if that is not enough.
     """
-    write_files(folder, {name: content for name, content in files.items() if name != CONFIG})
-    if tokenizer is None:
-        return
+    files = files | {CONFIG: json_bytes({"model_type": model_type})}
     own_class = _PLAIN_CLASS if type(tokenizer).__name__ == "TokenizersBackend" else type(tokenizer).__name__
-    for path in (folder / CONFIG, folder / SETTINGS, folder / PIPELINE):
-        if type(found := _opened_at(folder)) is type(tokenizer) or alike(found, tokenizer):
-            return
-        if path.name == PIPELINE:  # some model types overrule any class that is named, and take this file as it is
-            tokenizer.backend_tokenizer.save(str(path))
+    for name in () if tokenizer is None else (CONFIG, SETTINGS, PIPELINE):
+        if type(found := opened(files)) is type(tokenizer) or alike(found, tokenizer):
+            break
+        if name == PIPELINE:  # some model types overrule any class that is named, and take this file as it is
+            files[name] = tokenizer.backend_tokenizer.to_str().encode()
         else:
-            path.write_bytes(json_bytes((read_json(path) if path.exists() else {}) | {_CLASS: own_class}))
+            files[name] = json_bytes(json_object(files.get(name, b"{}"), name) | {_CLASS: own_class})
+    keys = json.loads(files.pop(CONFIG))
+    return files, keys
 
 
 def check_fits(tokenizer: Any, vocab_size: int, what: str = "the model's vocab_size") -> None:

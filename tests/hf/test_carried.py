@@ -80,7 +80,7 @@ def generation_of(folder):
 
 
 def test_through_resumes_branches_runs_and_int8_while_each_source_goes_away():
-    files = chat_model()
+    files = chat_model(rope="llama3")  # with which transformers cannot read our config.json as one of no type
     train("first", "stop_after=1")
     assert "step 1, in stage warmup, where the run had not finished" in command("export", "first", "early")
     Path("init/generation_config.json").write_text("{}")
