@@ -5,6 +5,8 @@ output_dir: runs/llama3_8b_dsa_128k
 init: meta-llama/Llama-3.1-8B
 model:
   layers: dsa
+  # As published; without the next line indexers learn in fewer updates.
+  dsa: {local_window: 0, sink_tokens: 0, start: random, kl_on_sinks: true}
 
 stages:
   - {name: warmup, train: [indexer], losses: {kl: 1}, kl_rows: all, batch_size: 16, steps: 1000, lr: 1.0e-3}

@@ -4,6 +4,7 @@
 extends: long_context.yaml
 model:
   layers: [ksa, ksa, ksa, full]
+  sksa: {start: random, kl_on_sinks: true}  # as published; without this line indexers learn in fewer updates
 
 stages:
   # Dense to KSA. The losses and the total of 85B tokens are published; this split and these rates are not.

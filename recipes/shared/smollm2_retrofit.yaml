@@ -12,8 +12,6 @@ model:
     head_dim: 104
     query_rank: 256
     rope_dim: 32
-    start: backbone
-    kl_on_sinks: false
   dsa: *indexer
 
 stages:

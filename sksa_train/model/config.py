@@ -126,9 +126,9 @@ class IndexerConfig(Section):
     rope_dim: int = 64
     """R: dimensions of a head that are rotated; 0 for none."""
     start: Literal["random", "backbone"] = "random"
-    """A new indexer's weights. `backbone` copies from its layer's queries and keys, and learns sooner."""
+    """A new indexer's weights. `backbone` copies from its layer's queries and keys; a retrofit has it if it fits."""
     kl_on_sinks: bool = True
-    """If false the KL leaves out the sinks, which are selected anyway and hold most of the teacher's mass."""
+    """If false, as in a retrofit, the KL leaves out the sinks, which are selected anyway and hold most mass."""
 
     def __post_init__(self) -> None:
         self._require_positive("budget", "block_size")
@@ -187,9 +187,9 @@ class DsaConfig(IndexerConfig):
     block_size: Literal[1] = 1
     """DSA selects single tokens."""
     local_window: int = 0
-    """The latest tokens, which a query always sees."""
+    """The latest tokens, which a query always sees. A retrofit has up to 128."""
     sink_tokens: int = 0
-    """The document's first tokens, which are always selected."""
+    """The document's first tokens, which are always selected. A retrofit has up to 4."""
     rope_interleaved: bool = False
     """Rotate neighbouring dimensions together, not the two halves."""
 

@@ -26,7 +26,7 @@ def find_dead(engine: Engine, step: int, batch: Batch, known: Sequence[int]) -> 
     to tell, a layer stays as it is `known`.
     """
     stage, pack = engine.stage, batch.packs[0]
-    if not (stage.config.indexers and stage.has_routes):
+    if not stage.config.indexers:
         return []
     run = pass_for(engine.recipe, stage, step + 1, pack, engine.mesh, kl=False, compress_loss=False, diagnose=True)
     measures: Measures = {}

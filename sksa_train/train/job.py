@@ -18,6 +18,7 @@ from sksa_train.train.learning import check_can_learn
 from sksa_train.train.recipe import Recipe, Stage
 from sksa_train.train.recipe_check import validated
 from sksa_train.train.recipe_file import merged
+from sksa_train.train.retrofit import inherited_model, with_retrofit_defaults
 from sksa_train.train.stage_checks import check_growth, check_new_indexers, check_split, check_stage, trained_groups
 
 MAX_SAMPLE_NUMBER = 10**12
@@ -138,7 +139,7 @@ def plan_job(recipe: Recipe) -> Job:
     init = open_init(recipe)
     previous = init.config if init else None
     has_routes = previous is not None and (previous.sparse or recipe.model.get("sparse") is True)
-    tree = merged(asdict(previous) | {"sparse": True} if previous else {}, recipe.model)
+    tree, stated = merged(inherited_model(init) if init else {}, recipe.model), recipe.model
     stages: list[StagePlan] = []
     for spec in recipe.stages:
         key = f"stages.{spec.name}"
@@ -146,6 +147,8 @@ def plan_job(recipe: Recipe) -> Job:
             raise UserError(f"{key} appears twice; give each stage a name of its own")
         seq_len = spec.seq_len or recipe.seq_len
         tree = merged({"max_position_embeddings": seq_len}, merged(tree, spec.model))
+        stated = merged(stated, spec.model)
+        tree = with_retrofit_defaults(tree, stated, previous, seq_len)
         tree = kept.model(recipe, spec, tree)  # last, so that it overrules every default
         config = validated(ModelConfig, tree, f"{key}.model." if spec.model and stages else "model.")
         config = replace(config, max_position_embeddings=max(config.max_position_embeddings, seq_len))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.hf.sources import Source
-from sksa_train.model.config import IndexerConfig, ModelConfig
+from sksa_train.model.config import IndexerConfig, ModelConfig, SksaConfig
 from sksa_train.model.parameters import initial_value, parameter_group
 
 # Chosen on two layers of SmolLM2-135M. Copies outweigh the random weights beside them.
@@ -22,6 +22,18 @@ def copied_width(config: ModelConfig, own: IndexerConfig) -> int:
     """How many dimensions of each attention head fit into the indexer. They come in RoPE's pairs."""
     in_key = (own.head_dim - own.rope_dim) // config.num_key_value_heads
     return min(in_key, own.query_rank // config.num_attention_heads, config.head_dim // 2) // 2 * 2
+
+
+def obstacle_to_copying(config: ModelConfig, own: IndexerConfig) -> str | None:
+    """What `start: backbone` needs and these indexers lack."""
+    if isinstance(own, SksaConfig) and own.v_source != "independent":
+        return "v_source: independent"
+    if not copied_width(config, own):
+        return (
+            f"head_dim - rope_dim of at least {2 * config.num_key_value_heads} and a query_rank of "
+            f"at least {2 * config.num_attention_heads}"
+        )
+    return None
 
 
 def starting_value(name: str, shape: torch.Size, config: ModelConfig, seed: int, source: Source | None) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 from sksa_train.errors import UserError
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.parameters import parameter_group, parameter_shapes
-from sksa_train.train.new_weights import copied_width
+from sksa_train.train.new_weights import obstacle_to_copying
 from sksa_train.train.recipe import Parallel, Stage
 
 
@@ -47,13 +47,8 @@ def check_new_indexers(before: ModelConfig | None, after: ModelConfig, key: str)
         problem = f"{key}: model.{layer.kind}.start is backbone, which needs"
         if before is None:
             raise UserError(f"{problem} a trained one; set `init`, or add the indexers in a later stage")
-        if layer.kind == "sksa" and after.sksa.v_source != "independent":
-            raise UserError(f"{problem} v_source: independent")
-        if not copied_width(after, own):
-            raise UserError(
-                f"{problem} head_dim - rope_dim of at least {2 * after.num_key_value_heads} and a query_rank of "
-                f"at least {2 * after.num_attention_heads}; raise them, or use start: random"
-            )
+        if lacking := obstacle_to_copying(after, own):
+            raise UserError(f"{problem} {lacking}; set that, or use start: random")
 
 
 def check_stage(spec: Stage, config: ModelConfig, seq_len: int, key: str) -> None:

@@ -13,11 +13,12 @@ import sksa_train
 from sksa_train.data.corpus import write_corpus
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import open_source
+from sksa_train.model import indexer_loss
 from sksa_train.model.config import DsaConfig, SksaConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.indexers import Backbone
 from sksa_train.model.passes import Pass
-from sksa_train.model.view import View
+from sksa_train.model.view import ALL_ROWS, View
 from sksa_train.ops.lm_loss import IGNORE
 from sksa_train.train.batches import Counts, Pack
 from sksa_train.train.job import plan_job
@@ -106,7 +107,8 @@ def test_the_compress_loss_compares_with_ksa_before_the_output_projection(dense)
 
 @pytest.mark.parametrize("sparse", [False, True], ids=["warm-up", "sparse"])
 @pytest.mark.parametrize("kind", ["sksa", "dsa"])
-def test_the_kl_can_leave_out_the_sinks(kind, sparse, dense, backend, device):
+def test_the_kl_can_leave_out_the_sinks(kind, sparse, dense, backend, device, monkeypatch):
+    monkeypatch.setattr(indexer_loss, "_reviving", lambda d_query, *_: d_query)  # which has tests of its own
     own = (SksaConfig if kind == "sksa" else DsaConfig)(**INDEXER, rope_dim=4, kl_on_sinks=False)
     model, seen = converted(dense, layers=(kind, "dense"), **{kind: own}).to(device), {}
     layer = model.model.layers[0].self_attn
@@ -144,7 +146,7 @@ def test_an_indexer_that_starts_from_the_backbone_scores_content_as_its_layer_do
             torch.randn(90, 32, generator=torch.Generator().manual_seed(0)),
             layer.get_submodule("sksa_indexer" if kind == "sksa" else "indexer"),
         )
-        query, key, weight = module(Backbone(x[:80], x[80:], x, x, x), View([80], 8, CPU))
+        query, key, weight = module(Backbone(x[:80], x[80:], x, x, x), View([80], 8, CPU), ALL_ROWS)
         assert weight.any() != ((kind, start) == ("sksa", "backbone"))
         slow = [4, 5, 6, 7, 12, 13, 14, 15]
         q = (layer.q_proj(x[:80]).view(80, 2, 2, 16) * layer.q_norm.weight).sum(2)[..., slow]
@@ -157,14 +159,15 @@ def test_an_indexer_that_starts_from_the_backbone_scores_content_as_its_layer_do
 @pytest.mark.parametrize(
     ("recipe", "override", "message"),
     [
-        ("demo", "model.sksa.start=backbone", "needs a trained one"),
+        ("demo", "model.layers=sksa", "needs a trained one"),
         ("smollm2_135m_sksa", "model.sksa.v_source=backbone", "needs v_source: independent"),
         ("smollm2_135m_dsa", "model.dsa.rope_dim=104", "rope_dim of at least 4"),
     ],
 )
 def test_a_start_from_the_backbone_that_cannot_work_is_refused(recipe, override, message, dense):
+    starts = [f"model.{kind}.start=backbone" for kind in ("sksa", "dsa")]
     with pytest.raises(UserError, match=message):
-        plan_job(load_recipe(recipe, [override, f"init={'null' if recipe == 'demo' else dense}"]))
+        plan_job(load_recipe(recipe, [*starts, override, f"init={'null' if recipe == 'demo' else dense}"]))
 
 
 def test_a_stage_extends_the_length_and_trains_with_its_own_rope(dense, tmp_path):

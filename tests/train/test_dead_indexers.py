@@ -1,0 +1,75 @@
+"""Rates that would kill indexers, on a tiny model that has learned some Python."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import sksa_train
+from sksa_train.model import indexer_loss
+from sksa_train.train.metrics import read_metrics
+from tests.train.jobs import assert_tensors_close, stored_tensors, train_here
+
+pytestmark = pytest.mark.xdist_group("dead indexers")
+
+SMOKE = ["smoke", "seq_len=256", "micro_batch_size=2", "recompute=false", "data.held_out=null", "log.every=50"]
+SIZES = "budget: 32, local_window: 16, heads: 4, head_dim: 16, query_rank: 16, rope_dim: 8, start: random"
+KILLING_RATE = {"sksa": 0.05, "dsa": 0.3}
+
+
+@pytest.fixture(scope="module")
+def warm_up(tmp_path_factory):
+    dense = tmp_path_factory.mktemp("dense")
+    train_here(*SMOKE, f"output_dir={dense}", "stages=[{name: dense, steps: 150, lr: 0.005}]", "wandb.mode=disabled")
+    (index,) = (dense / "data").glob("*.idx")
+
+    def train(folder, kind, *overrides, later=()):
+        stages = [{"name": "warmup", "losses": {"kl": 1}, "steps": 50, "lr": KILLING_RATE[kind]}, *later]
+        start = [f"init={dense}", f"data.train={index.with_suffix('')}", f"output_dir={folder}", "wandb.mode=disabled"]
+        model = [f"model.layers={kind}", f"model.{kind}={{{SIZES}}}"]
+        train_here(*SMOKE, *start, *model, f"stages={json.dumps(stages)}", *overrides)
+
+    return train
+
+
+def taking_the_first_blocks(source):
+    """The layers in which most late queries select nothing else."""
+    ids = torch.tensor([list(Path(json.__file__).read_bytes()[2000:2256])])
+    routes = sksa_train.load_model(source)(ids, return_routes=True, sparse=True).routes
+    return [n for n, x in routes.items() if (x[0, 128:] == torch.arange(x.shape[-1])).all(1).float().mean() > 0.9]
+
+
+@pytest.fixture
+def without_revival(monkeypatch):
+    monkeypatch.setattr(indexer_loss, "_reviving", lambda d_query, *_: d_query)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", KILLING_RATE)
+def test_indexers_survive_a_rate_that_kills_them_without_revival(kind, seed, warm_up, tmp_path, request):
+    warm_up(tmp_path / "revived", kind, f"seed={seed}")
+    assert sksa_train.load_model(tmp_path / "revived" / "export").config.sparse
+    assert not taking_the_first_blocks(tmp_path / "revived")
+
+    request.getfixturevalue("without_revival")
+    warm_up(tmp_path / "plain", kind, f"seed={seed}")
+    dead = taking_the_first_blocks(tmp_path / "plain")
+    revived, plain = (read_metrics(tmp_path / run)[-1] for run in ("revived", "plain"))
+    assert dead and revived["captured_mass"] > plain["captured_mass"]
+
+
+def test_revival_resumes_bit_for_bit(warm_up, tmp_path):
+    warm_up(tmp_path / "unbroken", "dsa", "stop_after=12", "log.every=1")
+    assert any(line["tied_rows"] > 0.2 for line in read_metrics(tmp_path / "unbroken")[1:])
+    for step in (3, 6, 12):
+        warm_up(tmp_path / "resumed", "dsa", f"stop_after={step}")
+    assert_tensors_close(*(stored_tensors(tmp_path / run, 12) for run in ("resumed", "unbroken")), tolerance=0)
+
+
+def test_head_weights_that_start_at_zero_are_not_called_dead(warm_up, tmp_path, capsys):
+    gentle = ["stages.warmup.steps=3", "stages.warmup.warmup=2", "stages.warmup.lr=0.001", "log.every=1"]
+    warm_up(tmp_path, "sksa", "model.sksa.start=backbone", *gentle)
+    assert [line["tied_rows"] == 1 for line in read_metrics(tmp_path)] == [True, True, False]
+    assert "dead" not in capsys.readouterr().out.replace(str(tmp_path), "").lower()
+    assert sksa_train.load_model(tmp_path / "export").config.sparse
