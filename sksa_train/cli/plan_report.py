@@ -1,7 +1,7 @@
 """The sections that `sksa-train plan` prints."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -16,6 +16,7 @@ from sksa_train.model.config import ModelConfig
 from sksa_train.model.parameters import parameter_group, parameter_shapes
 from sksa_train.train.flops import active_size
 from sksa_train.train.job import Job, StagePlan
+from sksa_train.train.remarks import passes_over, remarks
 from sksa_train.train.sizing.layouts import USABLE_SHARE, best_layouts, recipe_layout
 from sksa_train.train.sizing.needs import Layout, Needs
 
@@ -26,7 +27,7 @@ def plan_report(job: Job, world_size: int, card_bytes: float, gpus_per_node: int
     yield _stages(job)
     if job.final_config.expert_layers:
         yield _experts(job.final_config)
-    yield "\n  ".join(["Data", *_data(job)])
+    yield from _data_and_remarks(job)
     yield "\n  ".join(["Runtimes that load the result", *describe_runtimes(job.final_config)])
     needs = Needs(job, torch.device("cuda"))
     try:
@@ -62,26 +63,36 @@ def _experts(config: ModelConfig) -> str:
     )
 
 
-def _data(job: Job) -> Iterator[str]:
-    data = job.recipe.data
-    try:
-        if data.train.keys() & BUILTIN:
-            if len(data.train) > 1 or job.tokenizer != BYTES:
+def _data_and_remarks(job: Job) -> Iterator[str]:
+    data, datasets, problems, passes = job.recipe.data, {}, {}, {}
+    for name in dict.fromkeys((*data.train, *(data.held_out or ()))):
+        try:
+            if name in BUILTIN:
                 raise UserError("built-in text is tokenised when the run starts")
-            sizes = [path.stat().st_size + 1 for path in builtin_files(*data.train)]
-            lengths, rounds = Lengths.from_counts(Counter(sizes)), 1 / sum(sizes)
-        else:
-            shares = blend((Dataset(name), weight) for name, weight in data.train.items())
-            lengths, rounds = Lengths.of(shares), max(float(share) / c.n_tokens for c, share in shares.items())
-    except UserError as error:
-        yield f"not read: {error}"
-        return
-    yield f"passes over the most repeated corpus: {rounds * sum(map(_tokens, job.stages)):.3g}"
+            datasets[name] = Dataset(name)
+        except UserError as error:
+            problems[name] = str(error)
+    if len(data.train) == 1 and (name := next(iter(data.train))) in BUILTIN and job.tokenizer == BYTES:
+        sizes = [path.stat().st_size + 1 for path in builtin_files(name)]
+        passes = {name: sum(map(_tokens, job.stages)) / sum(sizes)}
+        lines = list(_data(job, Lengths.from_counts(Counter(sizes)), passes))
+    elif unread := [problems[name] for name in data.train if name in problems]:
+        lines = [f"not read: {unread[0]}"]
+    else:
+        passes = passes_over(job, datasets)
+        lines = list(_data(job, Lengths.of(blend((datasets[name], x) for name, x in data.train.items())), passes))
+    yield "\n  ".join(["Data", *lines])
+    if notes := list(remarks(job, datasets, passes)):
+        yield "\n  ".join(["Notes", *notes])
+
+
+def _data(job: Job, lengths: Lengths, passes: Mapping[str, float]) -> Iterator[str]:
+    yield f"passes over the most repeated corpus: {max(passes.values()):.3g}"
     yield lengths.describe()
     indexed = (stage for stage in job.stages if stage.spec.losses.kl or stage.spec.attention == "sparse")
     cases = {(own.budget + own.local_window, s.seq_len) for s in indexed for own in s.config.indexers.values()}
     for keys, seq_len in sorted(cases):
-        share = lengths.share_over(keys, seq_len, data.mask_documents)
+        share = lengths.share_over(keys, seq_len, job.recipe.data.mask_documents)
         yield f"queries with more keys than budget + local window ({keys:,}) at seq_len {seq_len:,}: {share:.1%}"
 
 

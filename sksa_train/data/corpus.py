@@ -1,9 +1,10 @@
 """Tokens on disk: PREFIX.bin with Megatron's PREFIX.idx, or flat with KSA's PREFIX.bin.meta."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
@@ -11,14 +12,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from sksa_train.data.index import read_index, token_dtype, write_index
+from sksa_train.data.files import File, file_hash
+from sksa_train.data.index import Index, token_dtype, write_index
 from sksa_train.data.manifest import MANIFEST, Manifest, read_manifest
-from sksa_train.data.tokenizer import vocabulary_hash
+from sksa_train.data.tokenizer import Encoder, vocabulary_hash
 from sksa_train.errors import UserError
 
 TOKENS, INDEX, FLAT_META, LOSS_MASK = ".bin", ".idx", ".bin.meta", "_loss_mask.bin"
 _FLAT_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
 _SCANNED_TOKENS = 2**20
+_BLOCK_DOCUMENTS = 2**16
 
 
 def as_prefix(name: str) -> str:
@@ -35,20 +38,8 @@ def is_corpus(name: str) -> bool:
     return os.path.isfile(as_prefix(name) + TOKENS)  # noqa: PTH113
 
 
-@dataclass(frozen=True, eq=False)
-class _Array:
-    path: Path
-    dtype: np.dtype
-    size: int
-
-
-@lru_cache(256)  # a map holds a file descriptor, and a mixture can have thousands of files
-def _mapped(array: _Array) -> np.ndarray:
-    return np.memmap(array.path, array.dtype, "r", shape=array.size)
-
-
 class Corpus:
-    """A flat file has no index, so here it is one document; `packing.Windows` cuts it."""
+    """A flat file has no index, so here it is one document; `rows.Windows` cuts it."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = as_prefix(prefix)
@@ -64,23 +55,27 @@ class Corpus:
 
     def _open(self) -> None:
         tokens, mask, manifest = self._file(TOKENS), self._file(LOSS_MASK), self._file(MANIFEST)
-        if not (n_bytes := tokens.stat().st_size):
+        self.token_file, self.mask_file = File(tokens), File(mask) if mask.exists() else None
+        if not (n_bytes := self.token_file.size):
             raise UserError(f"{tokens} holds no tokens; prepare it from text that is not empty")
-        self.flat = not self._file(INDEX).exists()
-        dtype, bounds = self._flat_layout(n_bytes) if self.flat else read_index(self._file(INDEX))
-        self.starts, self.lengths, self.n_tokens = bounds[:-1], np.diff(bounds), int(bounds[-1])
-        if n_bytes != self.n_tokens * dtype.itemsize:
-            raise UserError(f"{tokens} does not hold the {self.n_tokens} tokens that its index lists; prepare it again")
-        self._tokens = _Array(tokens, dtype, self.n_tokens)
-        self._mask = _Array(mask, dtype, self.n_tokens) if mask.exists() else None
-        if self._mask and mask.stat().st_size != n_bytes:
-            raise UserError(f"{mask} has {mask.stat().st_size} bytes and {tokens} has {n_bytes}; they must be equal")
+        self._index = index = Index(self._file(INDEX)) if self._file(INDEX).exists() else None
+        self.flat, self.dtype = index is None, index.dtype if index else self._flat_dtype(n_bytes)
+        self.n_documents, self.n_tokens = index.n_documents if index else 1, n_bytes // self.dtype.itemsize
+        if index and n_bytes != index.n_tokens * self.dtype.itemsize:
+            raise UserError(
+                f"{tokens} does not hold the {index.n_tokens} tokens that its index lists; prepare it again"
+            )
+        if self.mask_file and self.mask_file.size != n_bytes:
+            raise UserError(f"{mask} has {self.mask_file.size} bytes and {tokens} has {n_bytes}; they must be equal")
         self.manifest = read_manifest(manifest) if manifest.exists() else None
-        if self.manifest and (self.manifest.documents, self.manifest.tokens) != (len(self.lengths), self.n_tokens):
+        if self.manifest and (self.manifest.documents, self.manifest.tokens) != (self.n_documents, self.n_tokens):
             raise UserError(f"{manifest} describes another corpus than {tokens}; remove it, or prepare both again")
-        _mapped(self._tokens)
+        self.files = [file for file in (self.token_file, index.file if index else None, self.mask_file) if file]
+        # Unchanged for as long as nothing touches the files.
+        self.stamp = xxhash.xxh3_128_hexdigest(os.fsencode(f"{self.dtype} {[file.stamp for file in self.files]}"))
+        self.token_file.read(self.dtype, 0, 1)
 
-    def _flat_layout(self, n_bytes: int) -> tuple[np.dtype, np.ndarray]:
+    def _flat_dtype(self, n_bytes: int) -> np.dtype:
         meta = self._file(FLAT_META)
         if not meta.exists():
             raise UserError(
@@ -94,28 +89,54 @@ class Corpus:
         dtype = np.dtype(name).newbyteorder("<")
         if n_bytes % dtype.itemsize:
             raise UserError(f"{self._file(TOKENS)} ends in the middle of a {name}; copy it again, or correct {meta}")
-        return dtype, np.array([0, n_bytes // dtype.itemsize])
+        return dtype
 
     @property
     def tokens(self) -> np.ndarray:
-        return _mapped(self._tokens)
+        return self.token_file.array(self.dtype)
 
     @property
     def loss_mask(self) -> np.ndarray | None:
         """A 1 at index i makes token i a target."""
-        return _mapped(self._mask) if self._mask else None
+        return self.mask_file.array(self.dtype) if self.mask_file else None
+
+    def extents(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The token at which each starts, and its length."""
+        bounds = np.stack([documents, documents + 1])
+        starts, ends = self._index.starts(bounds) if self._index else bounds * self.n_tokens
+        return starts, ends - starts
+
+    def length_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Every document's number and length, a block at a time."""
+        for first in range(0, self.n_documents, _BLOCK_DOCUMENTS):
+            documents = np.arange(first, min(first + _BLOCK_DOCUMENTS, self.n_documents))
+            yield documents, self.extents(documents)[1]
+
+    @cached_property
+    def length_counts(self) -> Counter[int]:
+        """How many documents have each length."""
+        counts: Counter[int] = Counter()
+        for _, lengths in self.length_blocks():
+            counts.update(dict(np.transpose(np.unique_counts(lengths)).tolist()))
+        return counts
+
+    @cached_property
+    def longest(self) -> int:
+        return max(int(lengths.max()) for _, lengths in self.length_blocks())
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells corpora apart by their documents' lengths and a sample of tokens, wherever they are stored."""
-        digest = xxhash.xxh3_64(self.lengths.data)
+        """Recognises a corpus wherever it is stored, by its documents' lengths and a sample of its tokens."""
+        digest = xxhash.xxh3_64()
+        for _, lengths in self.length_blocks():
+            digest.update(lengths.data)
         for array in (self.tokens, self.loss_mask):
             if array is not None:
                 digest.update(array[:: max(1, self.n_tokens // 1024)].astype(np.int64).data)
         return f"{self.n_tokens} {'flat ' * self.flat}tokens #{digest.hexdigest()}"
 
     def check(self, vocab_size: int, tokenizer: Any = None) -> None:
-        """Refuses a corpus that is not for this model. Without a manifest only its start is looked at."""
+        """Refuses a corpus that is not for this model, by its manifest or its start. `contents` reads it all."""
         manifest, mask = self.manifest, self.loss_mask
         recorded = manifest.vocabulary_hash if manifest and tokenizer is not None else None
         if manifest and recorded and recorded != vocabulary_hash(tokenizer, manifest.vocab_size):
@@ -124,7 +145,11 @@ class Corpus:
                 f"of {tokenizer.name_or_path}; prepare it again with --tokenizer {tokenizer.name_or_path}"
             )
         self.check_ids(np.array([manifest.largest_id]) if manifest else self.tokens[:_SCANNED_TOKENS], vocab_size)
-        if mask is not None and not np.isin(mask[:_SCANNED_TOKENS], (0, 1)).all():
+        if mask is not None:
+            self.check_mask(mask[:_SCANNED_TOKENS])
+
+    def check_mask(self, values: np.ndarray) -> None:
+        if values.min() < 0 or values.max() > 1:
             raise UserError(f"{self._file(LOSS_MASK)} must hold only 0 and 1, in the dtype of the tokens")
 
     def check_ids(self, ids: np.ndarray, vocab_size: int) -> None:
@@ -134,6 +159,13 @@ class Corpus:
                     f"{self.prefix} holds the token id {extreme}, but the model's vocabulary has {vocab_size}; "
                     "prepare it with the model's tokenizer"
                 )
+
+
+def bos_id(tokenizer: Any) -> int | None:
+    """The token that this tokenizer starts each document with, if it adds one."""
+    with suppress(UserError):  # a tokenizer that cannot read text is no obstacle to prepared data
+        return None if tokenizer is None else next(iter(Encoder(tokenizer).opening), None)
+    return None
 
 
 def write_corpus(prefix: Path, documents: Iterable[np.ndarray], vocab_size: int) -> None:
@@ -150,13 +182,16 @@ def write_batches(
         staged = {suffix: Path(scratch) / suffix for suffix in (TOKENS, MANIFEST, INDEX)}
         with staged[TOKENS].open("wb") as out, staged[INDEX].open("wb") as index, TemporaryFile(dir=scratch) as spool:
             for tokens, lengths in batches:
-                out.write(np.asarray(tokens, dtype).tobytes())
+                if ((stored := np.asarray(tokens).astype(dtype)) != tokens).any() or stored.min(initial=0) < 0:
+                    raise UserError(f"{prefix}: ids must be whole numbers from 0 to vocab_size - 1 ({vocab_size - 1})")
+                out.write(stored.tobytes())
                 spool.write(lengths.astype("<i4").tobytes())
                 n_documents, n_tokens = n_documents + len(lengths), n_tokens + len(tokens)
                 largest = int(np.max(tokens, initial=largest))
             write_index(index, spool, dtype)
-        made_by = (None, None) if tokenizer is None else (tokenizer.name_or_path, vocabulary_hash(tokenizer))
-        manifest = Manifest(n_documents, n_tokens, largest, vocab_size, *made_by)
+        name, spelling = (None, None) if tokenizer is None else (tokenizer.name_or_path, vocabulary_hash(tokenizer))
+        hashes = file_hash(staged[TOKENS]), file_hash(staged[INDEX])
+        manifest = Manifest(n_documents, n_tokens, largest, int(vocab_size), name, spelling, bos_id(tokenizer), *hashes)
         staged[MANIFEST].write_text(manifest.to_json(), encoding="utf-8")
         for path in staged.values():
             with path.open("rb") as file:

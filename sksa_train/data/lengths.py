@@ -29,7 +29,7 @@ class Lengths(NamedTuple):
         """Of weighted corpora, as `dataset.blend` gives them. A flat file counts as one document."""
         counts: dict[int, float] = {}
         for corpus, weight in corpora.items():
-            for length, count in np.transpose(np.unique_counts(corpus.lengths)).tolist():
+            for length, count in corpus.length_counts.items():
                 counts[length] = counts.get(length, 0) + count * float(weight) / corpus.n_tokens
         return cls.from_counts(counts)
 

@@ -1,13 +1,14 @@
 """PREFIX.idx.json: a prepared corpus's format version, and what its ids mean."""
 
 import json
+import reprlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from sksa_train.errors import UserError
 
 MANIFEST = ".idx.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Manifest:
     vocab_size: int
     tokenizer: str | None  # only for messages
     vocabulary_hash: str | None
+    # Version 1 has none of these.
+    bos_id: int | None  # if the tokenizer starts each document with one
+    tokens_hash: str | None
+    index_hash: str | None
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=2) + "\n"
@@ -28,9 +33,11 @@ def read_manifest(path: Path) -> Manifest:
     try:
         stored = json.loads(path.read_bytes())
         version = stored["format_version"]
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise damaged from None
-    if version != FORMAT_VERSION:
+    if type(version) is not int or version < 1:
+        raise UserError(f"{path} has the format_version {reprlib.repr(version)}; write a plain whole number from 1")
+    if version > FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade it")
     kinds = Manifest.__annotations__
     if not all(isinstance(stored.get(key), kind) for key, kind in kinds.items()):

@@ -13,7 +13,7 @@ import torch
 import yaml
 
 from sksa_train.data.builtin import BUILTIN, builtin_files
-from sksa_train.data.corpus import is_corpus
+from sksa_train.data.corpus import bos_id, is_corpus
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.inputs import InputFile, find_inputs
 from sksa_train.data.mixture_list import read_mixture_list
@@ -143,10 +143,8 @@ class _Reader:
             raise UserError(f"{', '.join(origins)}: some ids are outside the model's vocabulary of {self.vocab_size}")
         length = min(length, len(tokens))
         ids = tokens[: len(tokens) // length * length].reshape(-1, length)
-        with suppress(UserError):  # a tokenizer that cannot read text is no obstacle to prepared data
-            # A model that was trained with a BOS token does badly without it.
-            opening = Encoder(self.tokenizer).opening if self.tokenizer is not None else []
-            ids[:, : len(opening)] = opening
+        if (bos := bos_id(self.tokenizer)) is not None:
+            ids[:, 0] = bos  # a model that was trained with one does badly without it
         return Sample(torch.from_numpy(ids), ", ".join(origins))
 
 

@@ -16,7 +16,11 @@ _NAMES = ("apple", "river", "tiger", "window", "garden", "silver", "doctor", "wi
 
 def longest_length(corpus: Corpus, count: int, limit: int) -> int:
     """The greatest length up to `limit` of which the corpus has `count` stretches."""
-    return bisect(range(1, limit + 1), False, key=lambda length: bool((corpus.lengths // length).sum() < count))
+    return bisect(range(1, limit + 1), False, key=lambda length: _n_stretches(corpus, length) < count)
+
+
+def _n_stretches(corpus: Corpus, length: int) -> int:
+    return sum(size // length * count for size, count in corpus.length_counts.items())
 
 
 def stretches(corpus: Corpus, length: int, count: int, vocab_size: int, opening: Sequence[int]) -> list[np.ndarray]:
@@ -24,16 +28,19 @@ def stretches(corpus: Corpus, length: int, count: int, vocab_size: int, opening:
 
     Each starts with `opening`: a model that was trained with a BOS token does badly without it.
     """
-    ends = np.cumsum(corpus.lengths // length)
-    if not (total := int(ends[-1])):
+    if not (total := _n_stretches(corpus, length)):
         raise UserError(
-            f"the longest document of {corpus.prefix} has {corpus.lengths.max()} tokens, fewer than {length}; "
+            f"the longest document of {corpus.prefix} has {corpus.longest} tokens, fewer than {length}; "
             "use longer documents or a shorter length"
         )
     count = min(count, total)
     chosen = (2 * np.arange(count) + 1) * total // (2 * count)
-    document = np.searchsorted(ends, chosen, "right")
-    starts = corpus.starts[document] + (chosen - np.r_[0, ends][document]) * length
+    starts: list[int] = []
+    for documents, lengths in corpus.length_blocks():
+        firsts = np.r_[0, np.cumsum(lengths // length)]
+        here, chosen = chosen[chosen < firsts[-1]], chosen[chosen >= firsts[-1]] - firsts[-1]
+        within = np.searchsorted(firsts, here, "right") - 1
+        starts += (corpus.extents(documents[within])[0] + (here - firsts[within]) * length).tolist()
     found = [corpus.tokens[start : start + length].astype(np.int64) for start in starts]
     for tokens in found:
         corpus.check_ids(tokens, vocab_size)

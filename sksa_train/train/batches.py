@@ -1,7 +1,7 @@
 """Each step's samples: which they are, which rank reads them, and what they count in all."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,22 +49,25 @@ def corpus_prefix(job: Job, name: str) -> str:
 
 
 class Batches:
-    def __init__(self, job: Job, dp_rank: int, dp_size: int) -> None:
-        self.job, self.dp_rank, self.dp_size = job, dp_rank, dp_size
+    def __init__(self, job: Job, dp_rank: int, dp_size: int, bos_id: int | None = None) -> None:
+        self.job, self.dp_rank, self.dp_size, self.bos_id = job, dp_rank, dp_size, bos_id
         self.skipped = sorted(job.recipe.data.skip)
         self.first_sample, phases, used = {}, [], 0
         for stage in job.stages:
             self.first_sample[stage.name], before = used, self._unskipped(used) if used else 0
             used += stage.spec.steps * stage.batch_size
-            phases.append(Phase(self._unskipped(used) - before, stage.seq_len))
+            phases.append(Phase(self._unskipped(used) - before, stage.seq_len, stage.config.chunk_size))
         data = job.recipe.data
         self.corpora = {name: Dataset(corpus_prefix(job, name)) for name in (*data.train, *(data.held_out or ()))}
         self.samples = self._mixture(data.train, phases, job.recipe.seed)
+        self.contents: dict[str, str] = {}  # each corpus's hash by its stamp, once the launch has checked them
+        self._upcoming: Future[Batch] | None = None
+        self._held_out: dict[str, Batch] = {}
 
     def _mixture(self, weights: Mapping[str, float], phases: Sequence[Phase], seed: int) -> Mixture:
         shares = blend((self.corpora[name], weight) for name, weight in weights.items())
         masked = self.job.recipe.data.mask_documents
-        return Mixture(list(shares), list(shares.values()), phases, seed, self.job.alignment, masked)
+        return Mixture(list(shares), list(shares.values()), phases, seed, masked, self.bos_id)
 
     def _unskipped(self, n: int) -> int:
         """The number of the nth sample that `data.skip` leaves in."""
@@ -79,12 +82,21 @@ class Batches:
         """The rest of a stage. Each step's tokens are read while the one before it trains."""
         work = Work(stage)
         with ThreadPoolExecutor(1, "data") as reader:
-            upcoming = reader.submit(self._batch, stage, first_step, work)
+            self._upcoming = reader.submit(self._batch, stage, first_step, work)
             for step in range(first_step, stage.last_step + 1):
-                batch = upcoming.result()
+                batch = self._upcoming.result()
                 if step < stage.last_step:
-                    upcoming = reader.submit(self._batch, stage, step + 1, work)
+                    self._upcoming = reader.submit(self._batch, stage, step + 1, work)
                 yield step, batch
+
+    @property
+    def failed(self) -> bool:
+        """Whether the next step's samples could not be read. The step before it can still be saved."""
+        return self._upcoming is not None and self._upcoming.exception() is not None
+
+    def raise_failure(self) -> None:
+        if self._upcoming:
+            self._upcoming.result()
 
     def sample_numbers(self, stage: StagePlan, step: int) -> list[int]:
         """As `data.skip` counts them."""
@@ -103,9 +115,16 @@ class Batches:
 
     def held_out(self, stage: StagePlan) -> Batch:
         """The same samples in every layout. Ranks that run out repeat one without its targets."""
+        if stage.name not in self._held_out:
+            self._held_out = {stage.name: self._read_held_out(stage)}
+        return self._held_out[stage.name]
+
+    def _read_held_out(self, stage: StagePlan) -> Batch:
         recipe = self.job.recipe
         assert recipe.data.held_out
-        mixture = self._mixture(recipe.data.held_out, [Phase(recipe.eval.samples, stage.seq_len)], seed=0)
+        # Padded alike where they can be, so that stages of one length are measured on the same text.
+        alignment = stage.config.chunk_size if stage.seq_len % self.job.alignment else self.job.alignment
+        mixture = self._mixture(recipe.data.held_out, [Phase(recipe.eval.samples, stage.seq_len, alignment)], seed=0)
         samples = [mixture[n] for n in range(recipe.eval.samples)]
         packs = [_pack([sample], stage) for sample in samples[self.dp_rank :: self.dp_size]]
         if len(packs) * self.dp_size < len(samples):

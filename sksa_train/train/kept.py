@@ -38,6 +38,7 @@ class Kept:
         if own is None and recipe.branch_from:
             path = Path(recipe.branch_from).expanduser()
             self.checkpoint = Checkpoint(path) if (path / MANIFEST).exists() else newest_readable(path / CHECKPOINTS)
+        self.is_own = own is not None  # or else the run is new, or about to branch
         stored = kept_by(self.checkpoint) if self.checkpoint else {}
         self.tree = {key: value for key, value in stored.items() if own or key not in _OWN_IN_A_BRANCH}
         self.step = self.checkpoint.state["step"] if self.checkpoint else 0
@@ -79,7 +80,7 @@ class Kept:
 
     def to_store(self, recipe: Recipe, configs: Mapping[str, ModelConfig], begun: Sequence[str]) -> Tree:
         """What has had an effect is kept as it is. Of the rest, the defaults are."""
-        own = {"output_dir": True, "model": True, "stages": True, "data": {"train", "held_out"}}
+        own: Tree = {"output_dir": True, "model": True, "stages": True, "data": {"train", "held_out"}}
         effective = recipe.model_dump(mode="json", exclude=own | dict.fromkeys(_PER_LAUNCH, True))
         tree = merged(merged(_defaults(Recipe), self.tree), effective)
         usual = _defaults(Stage) | {key: value for key, value in self._of_stage("*").items() if key != "model"}

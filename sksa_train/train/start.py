@@ -2,7 +2,7 @@
 
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ from sksa_train.parallel.rank_zero import on_rank_zero, say
 from sksa_train.train import run_folder
 from sksa_train.train.batches import Batches
 from sksa_train.train.engine import Engine
-from sksa_train.train.identity import differences, identity, tuning
+from sksa_train.train.identity import differences, require_same_run, tuning, weights_hash
 from sksa_train.train.job import Job
 from sksa_train.train.new_weights import starting_value
 
@@ -27,9 +27,10 @@ class Start(NamedTuple):
     step: int = 0  # updates that they have had
     skipped: int = 0  # how many of the last were skipped
     learned_from: int = 0  # the longest document in an update of that step's stage that moved the weights
+    branched_at: str | None = None  # the `weights_hash` of the checkpoint that the run branched from
 
 
-def find_start(job: Job, batches: Batches) -> Start:
+def find_start(job: Job, batches: Batches, tokenizer: Any) -> Start:
     """Called by every rank. They share the reading of checksums, and all get the same answer."""
     own = newest_intact(Path(job.recipe.output_dir) / CHECKPOINTS, _set_aside, host_group())
     checkpoint = own or _branching_point(job.recipe.branch_from)
@@ -37,28 +38,19 @@ def find_start(job: Job, batches: Batches) -> Start:
         if isinstance(job.init, CheckpointSource):
             _verify(job.init.checkpoint, "init")
         return Start(job.init)
-    state = checkpoint.state
-    step, changes = state["step"], list(differences(state["identity"], identity(job, batches, state["step"])))
-    if own is None:
-        changes = [change for change in changes if not change.startswith(("data.", "seed ", "init "))]
-    if step > job.last_step:
-        changes.append(f"it is at step {step}, and the stages now end at {job.last_step}")
-    if changes:
-        fix = (
-            "choose another output_dir (with `init` or `branch_from` to keep these weights)"
-            if own
-            else "use `init` instead"
-        )
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise UserError(f"{checkpoint.folder} belongs to a different recipe:{listed}\nUndo the change, or {fix}")
+    on_rank_zero(lambda: require_same_run(job, batches, tokenizer, checkpoint, is_own=own is not None))
+    state, step = checkpoint.state, checkpoint.state["step"]
     say(f"continuing from step {step} of {checkpoint.folder}")
     for change in differences(state["tuning"], tuning(job, step)):
         say(f"  {change}")
     for key, value in job.kept.unusual.items():
         say(f"  {key} is left out, and stays {value}")
+    if checkpoint.version == 1 and step < job.last_step:
+        say("  its data goes on in this release's new order, so some text may come again, and some not in this epoch")
     # Version 1 knows only whether any update was applied.
     learned_from = state.get("learned_from", MAX_POSITIONS if state["adam_updates"] else 0)
-    return Start(CheckpointSource(checkpoint), step, state["skipped"], learned_from)
+    branched_at = state.get("branched_at") if own else weights_hash(checkpoint)
+    return Start(CheckpointSource(checkpoint), step, state["skipped"], learned_from, branched_at)
 
 
 def _set_aside(checkpoint: Checkpoint, damage: str) -> None:

@@ -12,14 +12,16 @@ from pathlib import Path
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, manifest_text
 from sksa_train.checkpoint.writer import CheckpointWriter
 from sksa_train.data.builtin import BUILTIN, prepare_builtin
+from sksa_train.data.corpus import bos_id
 from sksa_train.errors import UserError
 from sksa_train.hf.export import export_model
 from sksa_train.hf.sources import CheckpointSource
 from sksa_train.hf.write_config import export_obstacle
 from sksa_train.parallel.mesh import from_all_ranks, host_group
-from sksa_train.parallel.rank_zero import on_rank_zero, say
+from sksa_train.parallel.rank_zero import on_every_rank, on_rank_zero, say
 from sksa_train.train import run_folder
 from sksa_train.train.batches import Batches, corpus_prefix
+from sksa_train.train.corpus_checks import check_documents, checked_contents
 from sksa_train.train.engine import Engine
 from sksa_train.train.gauges import Gauges
 from sksa_train.train.identity import identity, kept, tuning
@@ -29,17 +31,18 @@ from sksa_train.train.learning import indexer_onset
 from sksa_train.train.metrics import Reporter
 from sksa_train.train.preflight import checked_mesh
 from sksa_train.train.profiling import profiled
+from sksa_train.train.remarks import remarks
 from sksa_train.train.start import find_start, load_stage
 from sksa_train.train.stopping import StopRequests
 
 _PATIENCE = 100  # updates at a stage's start that may all leave the weights as they are
 
 
-def train(job: Job) -> bool:
+def train(job: Job, remark: bool = True) -> bool:
     """Run or resume the job on this rank. Returns whether it reached its last step."""
     try:
         with ExitStack() as cleanup:
-            return Trainer(job, cleanup).run()
+            return Trainer(job, cleanup).run(remark)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -58,8 +61,12 @@ class Trainer:
         self.run_id = on_rank_zero(self._prepare_folder)
         if not all(from_all_ranks(run_folder.is_claimed(self.folder))):
             raise UserError(f"output_dir: not every node sees the same {self.folder}; use a shared file system")
-        self.batches = Batches(job, self.mesh.dp.rank(), self.mesh.dp.size())
-        self.source, self.step, self.skipped, self.learned_from = find_start(job, self.batches)
+        bos = from_all_ranks(bos_id(self.tokenizer))[0]
+        self.batches = on_every_rank(lambda: Batches(job, self.mesh.dp.rank(), self.mesh.dp.size(), bos))
+        self.batches.contents = checked_contents(job, self.batches)
+        start = find_start(job, self.batches, self.tokenizer)
+        self.source, self.step, self.skipped, self.learned_from, self.branched_at = start
+        check_documents(job, self.batches)
         self.step_group = host_group("steps", recipe.parallel.timeout_minutes)
         self.stop = cleanup.enter_context(StopRequests(self.folder / run_folder.STOP_FILE, deadline, self.step_group))
         self.writer = CheckpointWriter(
@@ -76,11 +83,12 @@ class Trainer:
         lock, run_id = run_folder.claim(self.folder)
         self.cleanup.enter_context(lock)
         for name in {*self.recipe.data.train, *(self.recipe.data.held_out or ())} & set(BUILTIN):
-            if not Path(f"{(prefix := corpus_prefix(self.job, name))}.idx").exists():
+            # Before its first checkpoint, a run may have been tried with another tokenizer of the same name.
+            if not Path(f"{(prefix := corpus_prefix(self.job, name))}.idx").exists() or not self.job.kept.is_own:
                 prepare_builtin(name, self.tokenizer, Path(prefix))
         return run_id
 
-    def run(self) -> bool:
+    def run(self, remark: bool) -> bool:
         gc.freeze()  # so that no collection during the run walks the libraries' million objects
         self.cleanup.callback(gc.unfreeze)
         last_step = min(self.job.last_step, self.recipe.stop_after or self.job.last_step)
@@ -88,6 +96,8 @@ class Trainer:
             say(f"this run will have no export: {obstacle}")
         if not self.job.stages[-1].has_routes:
             say("no stage trains the indexers, so the result attends densely; a stage with losses.kl would")
+        if remark and self.step < last_step:
+            on_rank_zero(self._remark)
         for stage in self.job.stages:
             if stage.last_step == self.step:  # it may have been shortened to end here
                 self._require_learning(stage)
@@ -98,6 +108,7 @@ class Trainer:
                 self._train_stage(stage, min(stage.last_step, last_step))
                 gc.collect()  # DeepSpeed's objects form cycles, and the next stage needs the memory
                 self.writer.wait()
+                on_every_rank(self.batches.raise_failure)
                 self.source = CheckpointSource(Checkpoint.of_step(self.writer.root, self.step))
                 reason = self.stop.agreed()
         if self.step < self.job.last_step:
@@ -120,6 +131,8 @@ class Trainer:
         )
         if self.step < stage.first_step:
             self.learned_from = 0
+        if recipe.data.held_out:
+            on_every_rank(lambda: self.batches.held_out(stage))  # so that a fault in it shows before the stage's work
         with closing(Engine(recipe, stage, mesh)) as engine:
             load_stage(engine, self.source, self.step)
             gauges = Gauges(self.job, engine, self.batches, self.step_group)
@@ -139,13 +152,17 @@ class Trainer:
                     raise UserError(self._divergence(stage))
                 if step == stage.last_step or (not self.learned_from and step >= stage.first_step + _PATIENCE):
                     self._require_learning(stage)
-                leaving = self.stop.agreed(self.writer.failed) or step == last_step
+                leaving = self.stop.agreed(self.writer.failed or self.batches.failed) or step == last_step
                 save_due |= step % recipe.checkpoint.every == 0
                 if leaving or (save_due and update.applied):
                     self._save(engine)
                     save_due = False
                 if leaving:
                     return
+
+    def _remark(self) -> None:
+        for remark in remarks(self.job, self.batches.corpora):
+            say(f"note: {remark}")
 
     def _has_routes(self, stage: StagePlan) -> bool:
         """Whether the indexers have by now had an update to learn from."""
@@ -188,6 +205,8 @@ class Trainer:
             "tokenizer": self.job.tokenizer,
             "identity": identity(self.job, self.batches, self.step),
             "tuning": tuning(self.job, self.step),
+            "contents": self.batches.contents,
+            "branched_at": self.branched_at,
             "kept": kept(self.job, self.step),
         }
         # Weights whose last gradient was not finite may be past saving, so they displace no checkpoint.

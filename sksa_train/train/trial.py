@@ -21,9 +21,12 @@ from sksa_train.parallel.mesh import from_all_ranks, join_job
 from sksa_train.parallel.probe import probe_collectives
 from sksa_train.parallel.rank_zero import on_rank_zero, say
 from sksa_train.train.batches import Batches
+from sksa_train.train.corpus_checks import check_documents
 from sksa_train.train.flops import Work
+from sksa_train.train.identity import require_same_run
 from sksa_train.train.job import Job, StagePlan
 from sksa_train.train.metrics import METRICS, Line, read_metrics
+from sksa_train.train.remarks import remarks
 from sksa_train.train.trainer import Trainer, train
 
 _MICRO_BATCHES = 2  # per update, at most: the second meets the first's gradients
@@ -56,18 +59,31 @@ def run_trial(job: Job, steps: int) -> TrialResult | None:
         trial = _shortened(job, dp, steps, extra=1)
         with ExitStack() as cleanup:
             trainer = Trainer(trial, cleanup)
+            on_rank_zero(lambda: _check_the_real_job(job, trainer))
             collectives = probe_collectives(trainer.mesh)
-            if not trainer.run():
+            if not trainer.run(remark=False):
                 raise UserError("the check was stopped before its end")
         result = on_rank_zero(lambda: TrialResult(collectives, _stage_results(job, trial, steps), *_saving(folder)))
         adam = _adam_state(folder)
         unbroken = on_rank_zero(lambda: _undo_last_step(folder))
         say("resuming, to repeat the last step")
         # A longer stage that stops at the same step: it needs no second export.
-        train(_with_settings(_shortened(job, dp, steps, extra=2), stop_after=trial.last_step, log={"every": 1}))
+        longer = _with_settings(_shortened(job, dp, steps, extra=2), stop_after=trial.last_step, log={"every": 1})
+        train(longer, remark=False)
         on_rank_zero(lambda: _compare(unbroken, read_metrics(folder)[-1]))
         _compare_adam(adam, _adam_state(folder))
     return result
+
+
+def _check_the_real_job(job: Job, trainer: Trainer) -> None:
+    """What `train` would refuse, and the trial's own settings hide."""
+    batches = Batches(job, 0, 1)
+    batches.contents = trainer.batches.contents
+    if job.kept.checkpoint:
+        require_same_run(job, batches, trainer.tokenizer, job.kept.checkpoint, job.kept.is_own)
+    check_documents(job, batches)
+    for remark in remarks(job, batches.corpora):
+        say(f"note: {remark}")
 
 
 @contextmanager

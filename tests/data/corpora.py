@@ -36,9 +36,13 @@ def train_tokenizer(text, name="small", adds_bos=False):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options)
 
 
+def extents_of(corpus):
+    return corpus.extents(np.arange(corpus.n_documents))
+
+
 def documents_of(prefix):
     corpus = Corpus(str(prefix))
-    return [corpus.tokens[start:][:n].tolist() for start, n in zip(corpus.starts, corpus.lengths, strict=True)]
+    return [corpus.tokens[start:][:n].tolist() for start, n in zip(*extents_of(corpus), strict=True)]
 
 
 def damaged(content, rng):

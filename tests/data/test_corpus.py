@@ -1,13 +1,17 @@
 import json
+import os
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import xxhash
 
+from sksa_train.data.contents import verify
 from sksa_train.data.corpus import Corpus, write_batches, write_corpus
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.tokenizer import Encoder, load_tokenizer
 from sksa_train.errors import UserError
-from tests.data.corpora import VOCAB, damaged, documents_of, numbered_corpus, train_tokenizer, write_flat
+from tests.data.corpora import VOCAB, damaged, documents_of, extents_of, numbered_corpus, train_tokenizer, write_flat
 
 
 @pytest.mark.parametrize("vocab_size", [257, 65499, 65500, 151936])
@@ -49,9 +53,77 @@ def test_format_version_1_stays_readable(tmp_path):
     Dataset(f"{tmp_path}/c").check(257, 5, load_tokenizer("bytes"))
     assert documents_of(tmp_path / "c") == [[97, 256], [98, 99, 256]]
     assert Dataset(f"{tmp_path}/c").fingerprint == "5 tokens #61f12f2bb1f90c6b"
-    (tmp_path / "c.idx.json").write_text('{"format_version": 2}')
-    with pytest.raises(UserError, match="format version 2, and this release reads 1"):
+    write_corpus(tmp_path / "again", [np.array([97, 256]), np.array([98, 99, 256])], 257)
+    assert verify(Corpus(f"{tmp_path}/c"), 257) == verify(Corpus(f"{tmp_path}/again"), 257)
+
+
+def test_format_version_2_records_hashes_as_the_manual_defines_them(tmp_path):
+    write_corpus(tmp_path / "c", [np.arange(2**22 + 9) % 70000], 70000)
+    manifest = json.loads((tmp_path / "c.idx.json").read_text())
+    for key, content in (("tokens_hash", "c.bin"), ("index_hash", "c.idx")):
+        content = (tmp_path / content).read_bytes()
+        blocks = [xxhash.xxh3_128_digest(content[at : at + 2**24]) for at in range(0, len(content), 2**24)]
+        assert (manifest["format_version"], manifest[key]) == (2, xxhash.xxh3_128_hexdigest(b"".join(blocks)))
+
+
+@pytest.mark.parametrize("version", ["1", 1.5, True, None, [1], 0, 3])
+def test_an_odd_format_version_is_named(tmp_path, version):
+    numbered_corpus(tmp_path / "c", [4])
+    (tmp_path / "c.idx.json").write_text(json.dumps({"format_version": version}))
+    message = "format version 3, and this release reads 2" if version == 3 else "write a plain whole number"
+    with pytest.raises(UserError, match=message):
         Corpus(f"{tmp_path}/c")
+
+
+@pytest.mark.parametrize("kind", ["prepared", "megatron", "flat"])
+def test_reading_a_corpus_whole_finds_zeros_and_ids_however_far_in(tmp_path, kind, monkeypatch):
+    for module in ("files", "contents"):
+        monkeypatch.setattr(f"sksa_train.data.{module}.BLOCK_BYTES", 2**15)
+    tokens = np.arange(30_000, dtype="<i4") % 99 + 1
+    write_flat(tmp_path / "c", tokens) if kind == "flat" else write_corpus(tmp_path / "c", np.split(tokens, 3), VOCAB)
+    if kind == "megatron":
+        (tmp_path / "c.idx.json").unlink()
+
+    def verified(at, value):
+        changed = tokens.copy()
+        changed[at] = value
+        changed.tofile(tmp_path / "c.bin")
+        return verify(Corpus(f"{tmp_path}/c"), 100)
+
+    whole, recorded = verified(0, 1), r"c\.bin is not as it was prepared" * (kind == "prepared")
+    with pytest.raises(UserError, match=recorded or "long run of zeros at byte 65,536"):
+        verified(slice(15_000, None), 0)
+    with pytest.raises(UserError, match=recorded or "holds the token id 100"):
+        verified(-2, 100)
+    with pytest.raises(UserError, match=recorded) if recorded else nullcontext():
+        assert verified(20_001, 77) != whole
+
+
+@pytest.mark.parametrize("mapped", [True, False])
+def test_a_corpus_that_was_replaced_is_not_read_with_its_old_index(tmp_path, mapped):
+    corpus = numbered_corpus(tmp_path / "c", [4, 6])
+    assert not mapped or corpus.tokens[0] == 1
+    numbered_corpus(tmp_path / "c", [7, 3], first=2)
+    os.utime(tmp_path / "c.bin", (0, 0))  # the clock may not have ticked
+    with pytest.raises(UserError, match=r"c\.bin was replaced or changed while it was in use"):
+        corpus.tokens[0]
+
+
+def test_a_megatron_corpus_with_no_document_ends_has_a_document_per_entry(tmp_path):
+    import torch
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(f"{tmp_path}/c.bin", np.int32)
+    builder.add_item(torch.tensor([1, 2]))
+    builder.add_item(torch.tensor([3]))
+    builder.finalize(f"{tmp_path}/c.idx")
+    assert documents_of(tmp_path / "c") == [[1, 2], [3]]
+
+
+@pytest.mark.parametrize(("wrong", "vocab_size"), [(-100, 257), (-100, VOCAB), (70000, 257), (1.5, 257)])
+def test_an_id_that_would_be_stored_as_another_is_refused(tmp_path, wrong, vocab_size):
+    with pytest.raises(UserError, match="ids must be whole numbers from 0"):
+        write_corpus(tmp_path / "c", [np.array([1, wrong])], vocab_size)
 
 
 def test_tokenizers_are_compared_by_vocabulary_and_not_by_name(tmp_path):
@@ -153,6 +225,7 @@ def test_a_damaged_file_is_refused_or_still_consistent(tmp_path, file):
         except UserError:
             refused += 1
             continue
-        assert corpus.lengths.min() >= 0 and corpus.lengths.sum() == len(corpus.tokens)
+        _, lengths = extents_of(corpus)
+        assert lengths.min() >= 0 and lengths.sum() == len(corpus.tokens)
         assert 0 <= corpus.tokens.min() <= corpus.tokens.max() < 100
     assert refused > 75

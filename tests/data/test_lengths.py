@@ -22,7 +22,7 @@ def test_the_share_of_queries_over_a_budget_is_what_real_samples_have(tmp_path, 
         numbered_corpus(tmp_path / "short", rng.integers(1, 90, 500)): 0.25,
         numbered_corpus(tmp_path / "long", rng.integers(100, 900, 300)): 0.75,
     }
-    mixture = Mixture(list(corpora), list(corpora.values()), [Phase(1, 256)], 0, 1, masked)
+    mixture = Mixture(list(corpora), list(corpora.values()), [Phase(1, 256)], 0, masked)
     keys = np.concatenate([np.arange(length) + 1 for n in range(1600) for length in mixture[n].lengths])
     for budget in (16, 64, 200):
         assert Lengths.of(corpora).share_over(budget, 256, masked) == pytest.approx((keys > budget).mean(), abs=0.01)

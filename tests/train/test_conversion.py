@@ -20,7 +20,7 @@ from sksa_train.model.indexers import Backbone
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import ALL_ROWS, View
 from sksa_train.ops.lm_loss import IGNORE
-from sksa_train.train.batches import Counts, Pack
+from sksa_train.train.batches import Batches, Counts, Pack
 from sksa_train.train.job import plan_job
 from sksa_train.train.metrics import read_metrics
 from sksa_train.train.new_weights import starting_value
@@ -171,18 +171,19 @@ def test_a_start_from_the_backbone_that_cannot_work_is_refused(recipe, override,
 
 
 def test_a_stage_extends_the_length_and_trains_with_its_own_rope(dense, tmp_path):
-    """At a rate of 0 the weights stay, so each stage's loss is transformers' under that stage's RoPE."""
-    tokens = np.random.default_rng(0).integers(0, 61, 128 + 512 + 1)
+    """At so low a rate the weights stay, so each stage's loss is transformers' under that stage's RoPE."""
+    tokens = np.random.default_rng(0).integers(0, 61, 2**20)
     write_corpus(tmp_path / "text", [tokens], 61)
     rope = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
-    still = {"steps": 1, "warmup": 1, "lr": 1}
+    still = {"steps": 1, "lr": 1e-12}
     stages = [{"name": "short"} | still, {"name": "long", "seq_len": 512, "model": {"rope": rope}} | still]
     changes = [f"init={dense}", f"data={{train: {tmp_path}/text}}", f"output_dir={tmp_path}/run", "wandb.mode=disabled"]
     train_here("smollm2_135m_dsa", *changes, "seq_len=128", "dtype=float32", "model={}", f"stages={json.dumps(stages)}")
     before, after = map(transformers.AutoModelForCausalLM.from_pretrained, (dense, tmp_path / "run" / "export"))
     assert (after.config.max_position_embeddings, after.config.rope_parameters["rope_type"]) == (512, "yarn")
-    for line, model, text in zip(
-        read_metrics(tmp_path / "run"), (before, after), (tokens[:129], tokens[128:]), strict=True
-    ):
-        expected = F.cross_entropy(model(torch.tensor(text[None, :-1])).logits[0], torch.tensor(text[1:]))
+    job = plan_job(load_recipe(str(tmp_path / "run/recipe.resolved.yaml")))
+    for line, model, stage in zip(read_metrics(tmp_path / "run"), (before, after), job.stages, strict=True):
+        [(_, batch)] = Batches(job, 0, 1).from_step(stage, stage.first_step)
+        [pack] = batch.packs
+        expected = F.cross_entropy(model(torch.tensor(pack.tokens[None])).logits[0], torch.tensor(pack.labels))
         assert line["lm_loss"] == pytest.approx(expected.item(), 1e-5)
