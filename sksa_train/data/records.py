@@ -1,10 +1,12 @@
 """The texts in one input file. A fault names the file and its line or row."""
 
+import gzip
 import io
 import json
 import lzma
 import re
 import reprlib
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from itertools import count
@@ -35,14 +37,44 @@ def read_texts(file: InputFile, raw: IO[bytes], key: str) -> Iterator[str]:
             yield _whole_text(_decompressed(raw, file.codec), file)
     except UserError as error:
         raise UserError(f"{file.path}{error}") from None
-    except (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException) as error:
+    except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error, pa.ArrowException) as error:
+        if "Frame requires too much memory" in str(error):
+            problem = "it was compressed with a window of over 128 MiB; unpack it with `zstd -d --long=31`"
+            raise UserError(f"cannot read {file.path}; {problem}") from None
         raise UserError(f"cannot read {file.path}; it is damaged or not what its name says ({error})") from None
 
 
 def _decompressed(raw: IO[bytes], codec: str | None) -> IO[bytes]:
-    if codec == "xz":
-        return lzma.LZMAFile(raw)
-    return io.BufferedReader(pa.CompressedInputStream(raw, codec), _BUFFER_BYTES) if codec else raw
+    # Arrow's gzip takes the zeros with which tapes and block stores pad a file for damage.
+    reader: Any = {"xz": _XzStreams, "gzip": gzip.open}.get(
+        codec or "", partial(pa.CompressedInputStream, compression=codec)
+    )
+    return io.BufferedReader(reader(raw), _BUFFER_BYTES) if codec else raw
+
+
+class _XzStreams(io.RawIOBase):
+    """`lzma.LZMAFile` ends without a word at the padding that the format allows between streams, or at damage there."""
+
+    def __init__(self, raw: IO[bytes]) -> None:
+        self.raw, self.stream = raw, lzma.LZMADecompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            data = b""
+            if self.stream.eof:
+                data = self.stream.unused_data
+                while not (data := data.lstrip(b"\0")):
+                    if not (data := self.raw.read(_BUFFER_BYTES)):
+                        return 0
+                self.stream = lzma.LZMADecompressor()
+            elif self.stream.needs_input and not (data := self.raw.read(_BUFFER_BYTES)):
+                raise EOFError("it ends in the middle of a stream")
+            if text := self.stream.decompress(data, len(buffer)):
+                buffer[: len(text)] = text
+                return len(text)
 
 
 def _too_long(what: str) -> str:

@@ -63,7 +63,7 @@ def test_ranks_share_each_step_and_count_all_of_it(job_with, data):
     tokens = np.concatenate([pack.tokens for batch in whole for pack in batch.packs])
     assert len(set(tokens[tokens < 10**5])) == (tokens < 10**5).sum()
     assert sum(pack.tokens[0] >= 10**5 for batch in whole for pack in batch.packs) == (7 if "train" in data else 0)
-    assert all(len(pack.lengths) == 1 for pack in whole[0].packs) == ("mask_documents" in data)
+    assert all(len(pack.lengths) == 1 for batch in whole for pack in batch.packs) == ("mask_documents" in data)
 
 
 def test_resuming_inside_a_stage_gives_the_same_step(job_with):

@@ -71,6 +71,8 @@ SAME_RECORDS = {
     "two_frames.jsonl.zst": b"".join(pa.compress(part, "zstd", asbytes=True) for part in (LINES[:20], LINES[20:])),
     "a.jsonl.lz4": pa.compress(LINES, "lz4", asbytes=True),
     "a.jsonl.xz": lzma.compress(LINES),
+    "padded.jsonl.xz": (lzma.compress(LINES[:20]) + bytes(8) + lzma.compress(LINES[20:])) + bytes(4),
+    "padded.jsonl.gz": gzip.compress(LINES) + bytes(512),
     "a.parquet": parquet(id=[0, 1, 2], text=TEXTS),
     "dictionary.parquet": parquet(text=pa.array(TEXTS).dictionary_encode()),
 }
@@ -277,3 +279,18 @@ main()
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
     assert (result.returncode, result.stdout, result.stderr) == (143, "1 False\n", "")
     assert not list(Path("out").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl.xz", lzma.compress(LINES) + b"?" + lzma.compress(LINES)[1:], "it is damaged"),
+        ("a.jsonl.xz", lzma.compress(LINES)[:-9], "ends in the middle of a stream"),
+        # The start of a frame whose window is 2 GiB, as `zstd --long=31` writes it.
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\x00\xa8\x09\0\0{", "window of over 128 MiB; unpack it with"),
+    ],
+    ids=["second stream", "cut short", "long window"],
+)
+def test_a_compressed_file_that_cannot_be_read_whole_gets_its_true_cause(name, content, message):
+    with pytest.raises(UserError, match=message):
+        prepare(*save({name: content}))

@@ -24,7 +24,10 @@ YARN = "stages.sparse.model.rope={type: yarn, factor: 2, original_max_position_e
         (["stages.lm.steps=95"], "the stages read train 6.4 times over"),
         (["data.held_out=train"], "data.held_out has train, which is also training data"),
         (["data.held_out=list.txt"], "data.held_out has copy, which is also training data"),
-        (["stages.lm.losses.distill_logits=1", "model.summary.window_chunks=7"], "distill_logits trains nothing"),
+        (
+            ["stages.lm.losses={lm: 1, distill_logits: 1}", "model.summary.window_chunks=7"],
+            "distill_logits trains nothing",
+        ),
     ],
 )
 def test_plan_remarks(overrides, remark, tmp_path, monkeypatch):

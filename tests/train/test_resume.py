@@ -1,22 +1,27 @@
 """Resuming and branching, on one rank."""
 
 import gc
+import os
 import random
 import re
 import shutil
 import weakref
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
 import sksa_train
+from sksa_train.data.corpus import write_corpus
 from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import open_source
 from sksa_train.train import run_folder
 from sksa_train.train.metrics import read_metrics
-from tests.train.faults import around_updates, assert_same_run, copy_run, logged_steps, saved_steps
+from tests.data.corpora import train_tokenizer
+from tests.train.faults import after_step, around_updates, assert_same_run, copy_run, logged_steps, saved_steps
 from tests.train.jobs import assert_tensors_close, curve, stored_tensors, write_random_corpus
 
 pytestmark = pytest.mark.xdist_group("one rank")
@@ -90,6 +95,82 @@ def test_a_changed_model_data_or_batch_is_refused_and_changes_no_file(change, sh
     with pytest.raises(UserError, match=shown):
         train_small(run, change.format(other=other))
     assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
+
+
+def test_data_that_differs_in_one_token_or_is_damaged_is_refused(train_small, tmp_path):
+    tokens, data = np.arange(5000) % 97, f"data.train={tmp_path / 'c'}"
+    write_corpus(tmp_path / "c", [tokens], 97)
+    train_small(tmp_path / "run", data, "stop_after=1")
+    with patch("sksa_train.train.corpus_checks.survey", side_effect=AssertionError("a resume reads it again")):
+        train_small(tmp_path / "run", data, "stop_after=2")
+    tokens[2501] = 0
+    before = (tmp_path / "c.bin").stat()
+    tokens.astype("<u2").tofile(tmp_path / "c.bin")
+    os.utime(tmp_path / "c.bin", ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(UserError, match=r"c\.bin is not as it was prepared"):
+        train_small(tmp_path / "run", data)
+    write_corpus(tmp_path / "c", [tokens], 97)
+    with pytest.raises(UserError, match=r"recipe:\n  data.content was \['\w+'\], and is now \['\w+'\]\nUndo"):
+        train_small(tmp_path / "run", data)
+
+
+def test_a_corpus_replaced_during_a_run_stops_it_with_a_checkpoint(unbroken, train_small, corpus, tmp_path):
+    def copy():
+        for suffix in (".bin", ".idx"):
+            shutil.copy(corpus[0].partition("=")[2] + suffix, tmp_path / f"c{suffix}")
+
+    copy()
+    data = f"data.train={tmp_path / 'c'}"
+    replacing = after_step(1, lambda: write_random_corpus(tmp_path / "c", [818], seed=1))
+    with replacing, pytest.raises(UserError, match=r"c\.(bin|idx) was replaced or changed while it was in use"):
+        train_small(tmp_path / "run", data, "checkpoint.every=9")
+    assert saved_steps(tmp_path / "run") == logged_steps(tmp_path / "run")[-1:]
+    (tmp_path / "c.idx.json").unlink()
+    copy()
+    train_small(tmp_path / "run", data)
+    assert_same_run(tmp_path / "run", unbroken)
+
+
+def test_a_resume_takes_its_tokenizer_moved_or_extended_and_no_other(train_small, tmp_path):
+    text = "the cat sat on the mat, and then the other cat sat on that hat"
+    names = ("first", "extended", "vocabulary", "bos", "lowercase")
+    made = {
+        name: train_tokenizer(text.upper() if name == "vocabulary" else text, name, name == "bos") for name in names
+    }
+    made["extended"].add_tokens(["<new>"])
+    made["lowercase"].backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    for name, tokenizer in made.items():
+        tokenizer.save_pretrained(tmp_path / name)
+
+    def train(name, *overrides):
+        train_small(tmp_path / "run", "model.vocab_size=300", f"tokenizer={tmp_path / name}", *overrides)
+
+    train("first", "stop_after=1")
+    for name, shown in (("vocabulary", "another vocabulary"), ("bos", "starts a document"), ("lowercase", "splits")):
+        with pytest.raises(UserError, match=f"tokenizer was .*first, and is now .*{name}, .*{shown}"):
+            train(name)
+    train("extended", "stop_after=2")
+
+
+def test_a_branch_resumes_from_its_own_branching_point_alone(unbroken, train_small, tmp_path):
+    parent, branch = copy_run(unbroken, tmp_path / "parent", 4), tmp_path / "branch"
+    train_small(branch, f"branch_from={parent}", "stop_after=5")
+    for run, was in ((branch, parent), (copy_run(unbroken, tmp_path / "unbranched", 2), "absent")):
+        with pytest.raises(UserError, match=f"branch_from was {was}, and is now .*step_00000002"):
+            train_small(run, f"branch_from={parent}/checkpoints/step_00000002")
+    train_small(branch, f"branch_from={parent}/checkpoints/step_00000004", "stop_after=6")
+    shutil.rmtree(parent)
+    train_small(branch)
+    assert curve(branch) == curve(unbroken)[4:]
+
+
+def test_a_stage_with_summaries_and_its_settings_can_be_added_to_a_dense_run(train_small, tmp_path):
+    dense = ["model.layers=dense", "model.summary={}", "stages.lm.anneal_steps=null", "stages.sparse.steps=0"]
+    later = [*dense, "model.sksa.budget=24", "model.summary.window_chunks=2"]
+    train_small(tmp_path / "appended", *dense, "stages.warmup.steps=0")
+    train_small(tmp_path / "appended", *later)
+    train_small(tmp_path / "whole", *later)
+    torch.testing.assert_close(*(stored_tensors(tmp_path / x, 6) for x in ("appended", "whole")), rtol=0, atol=0)
 
 
 def test_moved_data_is_the_same_data(unbroken, train_small, corpus, tmp_path):
