@@ -150,6 +150,12 @@ def newest_readable(root: Path) -> Checkpoint | None:
     return None
 
 
+def named_checkpoint(name: str) -> Checkpoint | None:
+    """That folder, or the newest readable one of that run."""
+    path = Path(name).expanduser()
+    return Checkpoint(path) if (path / MANIFEST).exists() else newest_readable(path / CHECKPOINTS)
+
+
 def newest_intact(root: Path, report: Callable[[Checkpoint, str], None], group: Any = None) -> Checkpoint | None:
     """Reports the damaged ones that it passes over. A group's ranks all get the same answer."""
     passed_over: list[tuple[Checkpoint, str]] = []

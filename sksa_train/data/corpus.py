@@ -1,9 +1,12 @@
 """Tokens on disk: PREFIX.bin with Megatron's PREFIX.idx, or flat with KSA's PREFIX.bin.meta."""
 
+import fcntl
+import glob
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -22,6 +25,7 @@ TOKENS, INDEX, FLAT_META, LOSS_MASK = ".bin", ".idx", ".bin.meta", "_loss_mask.b
 _FLAT_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
 _SCANNED_TOKENS = 2**20
 _BLOCK_DOCUMENTS = 2**16
+_WRITING = "writing.lock"
 
 
 def as_prefix(name: str) -> str:
@@ -168,6 +172,22 @@ def bos_id(tokenizer: Any) -> int | None:
     return None
 
 
+@contextmanager
+def _scratch_folder(prefix: Path) -> Iterator[Path]:
+    """Beside the output. It also removes those of writers that were killed, which no longer hold their locks."""
+    for lock in prefix.parent.glob(f".{glob.escape(prefix.name)}.{'?' * 8}/{_WRITING}"):
+        with suppress(OSError), lock.open("r+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(lock.parent)
+    with (
+        TemporaryDirectory(prefix=f".{prefix.name}.", dir=prefix.parent) as scratch,
+        Path(scratch, _WRITING).open("w") as file,
+    ):
+        with suppress(OSError):  # a file system without locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield Path(scratch)
+
+
 def write_corpus(prefix: Path, documents: Iterable[np.ndarray], vocab_size: int) -> None:
     write_batches(prefix, ((document, np.array([len(document)])) for document in documents), vocab_size)
 
@@ -178,8 +198,8 @@ def write_batches(
     """A batch is documents end to end, and their lengths. Nothing at the prefix changes until all are written."""
     dtype, n_documents, n_tokens, largest = token_dtype(vocab_size), 0, 0, 0
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=f".{prefix.name}.", dir=prefix.parent) as scratch:
-        staged = {suffix: Path(scratch) / suffix for suffix in (TOKENS, MANIFEST, INDEX)}
+    with _scratch_folder(prefix) as scratch:
+        staged = {suffix: scratch / suffix for suffix in (TOKENS, MANIFEST, INDEX)}
         with staged[TOKENS].open("wb") as out, staged[INDEX].open("wb") as index, TemporaryFile(dir=scratch) as spool:
             for tokens, lengths in batches:
                 if ((stored := np.asarray(tokens).astype(dtype)) != tokens).any() or stored.min(initial=0) < 0:

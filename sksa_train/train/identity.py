@@ -4,20 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, newest_readable
-from sksa_train.data.corpus import bos_id
+from sksa_train.checkpoint.store import Checkpoint, named_checkpoint
 from sksa_train.data.files import joined_hash
-from sksa_train.data.tokenizer import load_tokenizer, vocabulary_hash
 from sksa_train.errors import UserError
 from sksa_train.train.batches import Batches
 from sksa_train.train.job import Job, StagePlan
 from sksa_train.train.kept import in_use, kept_by
-
-# Tokenizers with one vocabulary can still differ in their merges, or in how they normalise and split.
-_PROBE = "The reader's 12345 CAFÉ cafe\u0301 ﬁles,  don't\tend.\r\n\n    def f(x): return x**2  # 你好, мир 🙂"
 
 
 def _begun(job: Job, step: int) -> list[StagePlan]:
@@ -74,7 +68,7 @@ def differences(stored: Any, current: Any, key: str = "") -> Iterator[str]:
         yield f"{key[:-1]} was {was}, and is now {now}"
 
 
-def require_same_run(job: Job, batches: Batches, tokenizer: Any, checkpoint: Checkpoint, is_own: bool) -> None:
+def require_same_run(job: Job, batches: Batches, checkpoint: Checkpoint, is_own: bool) -> None:
     """Refuses, with the differences, a checkpoint that this job does not continue. If not its own, it branches."""
     step = checkpoint.state["step"]
     changes = list(differences(checkpoint.state["identity"], identity(job, batches, step)))
@@ -82,7 +76,6 @@ def require_same_run(job: Job, batches: Batches, tokenizer: Any, checkpoint: Che
         changes += _branch_changes(job.recipe.branch_from, checkpoint)
     else:
         changes = [change for change in changes if not change.startswith(("data.", "seed ", "init "))]
-    changes += _tokenizer_changes(tokenizer, checkpoint)
     if step > job.last_step:
         changes.append(f"it is at step {step}, and the stages now end at {job.last_step}")
     if changes:
@@ -100,26 +93,7 @@ def _branch_changes(name: str | None, checkpoint: Checkpoint) -> Iterator[str]:
     stored = kept_by(checkpoint).get("branch_from", name)
     if name is None or (stored and os.path.normpath(stored) == os.path.normpath(name)):
         return
-    path = Path(name).expanduser()
     with suppress(UserError):
-        named = Checkpoint(path) if (path / MANIFEST).exists() else newest_readable(path / CHECKPOINTS)
-        if named and weights_hash(named) == checkpoint.state.get("branched_at"):
+        if (named := named_checkpoint(name)) and weights_hash(named) == checkpoint.state.get("branched_at"):
             return
     yield f"branch_from was {stored or 'absent'}, and is now {name}"
-
-
-def _tokenizer_changes(tokenizer: Any, checkpoint: Checkpoint) -> Iterator[str]:
-    """Against the copy that the checkpoint carries, so a tokenizer may move, and gain tokens at its end."""
-    if not checkpoint.tokenizer:
-        return
-    was = f"tokenizer was {checkpoint.state['tokenizer']}, and is now"
-    if tokenizer is None:
-        yield f"{was} absent"
-        return
-    stored = load_tokenizer(checkpoint.tokenizer)
-    if vocabulary_hash(stored, len(stored)) != vocabulary_hash(tokenizer, len(stored)):
-        yield f"{was} {tokenizer.name_or_path}, with another vocabulary"
-    elif bos_id(stored) != bos_id(tokenizer):
-        yield f"{was} {tokenizer.name_or_path}, which starts a document otherwise"
-    elif len(stored) == len(tokenizer) and stored.tokenize(_PROBE) != tokenizer.tokenize(_PROBE):
-        yield f"{was} {tokenizer.name_or_path}, which splits text otherwise"

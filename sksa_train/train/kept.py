@@ -14,7 +14,7 @@ import yaml
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, newest_readable
+from sksa_train.checkpoint.store import CHECKPOINTS, Checkpoint, named_checkpoint, newest_readable
 from sksa_train.errors import UserError
 from sksa_train.model.config import ModelConfig
 from sksa_train.train.recipe import Recipe, Stage
@@ -36,8 +36,7 @@ class Kept:
     def __init__(self, recipe: Recipe) -> None:
         self.checkpoint = own = newest_readable(Path(recipe.output_dir) / CHECKPOINTS)
         if own is None and recipe.branch_from:
-            path = Path(recipe.branch_from).expanduser()
-            self.checkpoint = Checkpoint(path) if (path / MANIFEST).exists() else newest_readable(path / CHECKPOINTS)
+            self.checkpoint = named_checkpoint(recipe.branch_from)
         self.is_own = own is not None  # or else the run is new, or about to branch
         stored = kept_by(self.checkpoint) if self.checkpoint else {}
         self.tree = {key: value for key, value in stored.items() if own or key not in _OWN_IN_A_BRANCH}

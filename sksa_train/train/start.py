@@ -2,7 +2,7 @@
 
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -30,7 +30,7 @@ class Start(NamedTuple):
     branched_at: str | None = None  # the `weights_hash` of the checkpoint that the run branched from
 
 
-def find_start(job: Job, batches: Batches, tokenizer: Any) -> Start:
+def find_start(job: Job, batches: Batches) -> Start:
     """Called by every rank. They share the reading of checksums, and all get the same answer."""
     own = newest_intact(Path(job.recipe.output_dir) / CHECKPOINTS, _set_aside, host_group())
     checkpoint = own or _branching_point(job.recipe.branch_from)
@@ -38,7 +38,7 @@ def find_start(job: Job, batches: Batches, tokenizer: Any) -> Start:
         if isinstance(job.init, CheckpointSource):
             _verify(job.init.checkpoint, "init")
         return Start(job.init)
-    on_rank_zero(lambda: require_same_run(job, batches, tokenizer, checkpoint, is_own=own is not None))
+    on_rank_zero(lambda: require_same_run(job, batches, checkpoint, is_own=own is not None))
     state, step = checkpoint.state, checkpoint.state["step"]
     say(f"continuing from step {step} of {checkpoint.folder}")
     for change in differences(state["tuning"], tuning(job, step)):

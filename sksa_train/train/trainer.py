@@ -64,7 +64,7 @@ class Trainer:
         bos = from_all_ranks(bos_id(self.tokenizer))[0]
         self.batches = on_every_rank(lambda: Batches(job, self.mesh.dp.rank(), self.mesh.dp.size(), bos))
         self.batches.contents = checked_contents(job, self.batches)
-        start = find_start(job, self.batches, self.tokenizer)
+        start = find_start(job, self.batches)
         self.source, self.step, self.skipped, self.learned_from, self.branched_at = start
         check_documents(job, self.batches)
         self.step_group = host_group("steps", recipe.parallel.timeout_minutes)

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -24,6 +25,7 @@ from sksa_train.train.batches import Batches
 from sksa_train.train.corpus_checks import check_documents
 from sksa_train.train.flops import Work
 from sksa_train.train.identity import require_same_run
+from sksa_train.train.inheritance import checked_tokenizer
 from sksa_train.train.job import Job, StagePlan
 from sksa_train.train.metrics import METRICS, Line, read_metrics
 from sksa_train.train.remarks import remarks
@@ -53,6 +55,8 @@ def run_trial(job: Job, steps: int) -> TrialResult | None:
     """Raises on every rank if anything is wrong. Rank 0 gets the result."""
     join_job(job.recipe.parallel.timeout_minutes)
     dp = job.data_parallel_size(dist.get_world_size())
+    if job.kept.checkpoint:
+        job = _with_the_runs_tokenizer(job)
     with _scratch_folder(Path(job.recipe.output_dir)) as folder:
         job = _with_settings(job, output_dir=str(folder))
         # The last stage has one more update, which runs twice: unbroken, and after a resume.
@@ -75,12 +79,21 @@ def run_trial(job: Job, steps: int) -> TrialResult | None:
     return result
 
 
+def _with_the_runs_tokenizer(job: Job) -> Job:
+    """A run that has begun answers to its checkpoint's tokenizer, and no longer to that of `init`."""
+    tokenizer = on_rank_zero(lambda: checked_tokenizer(job))
+    name = from_all_ranks(None if tokenizer is None else tokenizer.name_or_path)[0]
+    if init := copy(job.init):
+        init.tokenizer = None
+    return _with_settings(replace(job, init=init), tokenizer=name)
+
+
 def _check_the_real_job(job: Job, trainer: Trainer) -> None:
     """What `train` would refuse, and the trial's own settings hide."""
     batches = Batches(job, 0, 1)
     batches.contents = trainer.batches.contents
     if job.kept.checkpoint:
-        require_same_run(job, batches, trainer.tokenizer, job.kept.checkpoint, job.kept.is_own)
+        require_same_run(job, batches, job.kept.checkpoint, job.kept.is_own)
     check_documents(job, batches)
     for remark in remarks(job, batches.corpora):
         say(f"note: {remark}")

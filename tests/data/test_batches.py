@@ -1,7 +1,8 @@
 """A recipe's steps: which samples each has, on any number of ranks."""
 
 import json
-from itertools import count, islice
+import resource
+from itertools import count, islice, product
 
 import numpy as np
 import pytest
@@ -112,3 +113,30 @@ def test_a_job_refuses_unfit_data_before_any_work(job_with, tmp_path):
         job_with(held_out="brief").check_files()
     with pytest.raises(UserError, match=rf"data\.train: foreign holds the token id {VOCAB}"):
         job_with(train="foreign").check_files()
+
+
+def test_held_out_samples_are_spread_and_the_same_in_stages_of_one_length(job_with, tmp_path):
+    numbered_corpus(tmp_path / "books", [20_000] * 20, 0)
+    job_with(held_out="books")
+    stages = [{"name": kind, "steps": 1, "lr": 1, "model": {"layers": kind}} for kind in ("dense", "ksa")]
+    job = plan_job(load_recipe("recipe.yaml", ["eval.samples=32", f"stages={json.dumps(stages)}"]))
+    first, second = (Batches(job, 0, 1).held_out(stage) for stage in job.stages)
+    assert contents(first) == contents(second)
+    assert len({pack.tokens[0] // 20_000 for pack in first.packs}) >= 16
+
+
+def test_more_corpora_than_a_process_may_have_open_files(job_with, tmp_path):
+    (tmp_path / "many.txt").write_text("".join(f"1 c{n}\n" for n in range(1200)))
+    numbered_corpus(tmp_path / "c", [40, 40])
+    for n, suffix in product(range(1200), (".bin", ".idx")):
+        (tmp_path / f"c{n}{suffix}").hardlink_to(tmp_path / f"c{suffix}")
+    job, limits = job_with(train="many.txt"), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        job.check_files()
+        batches = Batches(job, 0, 1)
+        samples = [batches.samples[n] for n in range(1200)]
+        assert len({sample.corpus for sample in samples if len(sample.read(VOCAB)[0])}) == 1200
+        assert batches.corpora["many.txt"].fingerprint.startswith("1200 corpora")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

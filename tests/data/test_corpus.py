@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from contextlib import nullcontext
 
 import numpy as np
@@ -229,3 +230,14 @@ def test_a_damaged_file_is_refused_or_still_consistent(tmp_path, file):
         assert lengths.min() >= 0 and lengths.sum() == len(corpus.tokens)
         assert 0 <= corpus.tokens.min() <= corpus.tokens.max() < 100
     assert refused > 75
+
+
+def test_a_killed_writers_scratch_folder_is_removed_and_a_live_ones_is_not(tmp_path):
+    def documents():
+        shutil.copytree(next(tmp_path.glob(".c.*")), tmp_path / ".c.k1lled_x")  # a copy holds no lock
+        write_corpus(tmp_path / "c", [np.array([2])], 9)
+        yield np.array([1])
+
+    (tmp_path / ".c.my_notes").mkdir()
+    write_corpus(tmp_path / "c", documents(), 9)
+    assert documents_of(tmp_path / "c") == [[1]] and [path.name for path in tmp_path.glob(".*")] == [".c.my_notes"]

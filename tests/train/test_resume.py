@@ -10,7 +10,6 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 
 import sksa_train
@@ -20,7 +19,6 @@ from sksa_train.errors import UserError
 from sksa_train.hf.sources import open_source
 from sksa_train.train import run_folder
 from sksa_train.train.metrics import read_metrics
-from tests.data.corpora import train_tokenizer
 from tests.train.faults import after_step, around_updates, assert_same_run, copy_run, logged_steps, saved_steps
 from tests.train.jobs import assert_tensors_close, curve, stored_tensors, write_random_corpus
 
@@ -131,27 +129,6 @@ def test_a_corpus_replaced_during_a_run_stops_it_with_a_checkpoint(unbroken, tra
     assert_same_run(tmp_path / "run", unbroken)
 
 
-def test_a_resume_takes_its_tokenizer_moved_or_extended_and_no_other(train_small, tmp_path):
-    text = "the cat sat on the mat, and then the other cat sat on that hat"
-    names = ("first", "extended", "vocabulary", "bos", "lowercase")
-    made = {
-        name: train_tokenizer(text.upper() if name == "vocabulary" else text, name, name == "bos") for name in names
-    }
-    made["extended"].add_tokens(["<new>"])
-    made["lowercase"].backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
-    for name, tokenizer in made.items():
-        tokenizer.save_pretrained(tmp_path / name)
-
-    def train(name, *overrides):
-        train_small(tmp_path / "run", "model.vocab_size=300", f"tokenizer={tmp_path / name}", *overrides)
-
-    train("first", "stop_after=1")
-    for name, shown in (("vocabulary", "another vocabulary"), ("bos", "starts a document"), ("lowercase", "splits")):
-        with pytest.raises(UserError, match=f"tokenizer was .*first, and is now .*{name}, .*{shown}"):
-            train(name)
-    train("extended", "stop_after=2")
-
-
 def test_a_branch_resumes_from_its_own_branching_point_alone(unbroken, train_small, tmp_path):
     parent, branch = copy_run(unbroken, tmp_path / "parent", 4), tmp_path / "branch"
     train_small(branch, f"branch_from={parent}", "stop_after=5")
@@ -214,8 +191,11 @@ def test_no_run_starts_from_a_damaged_checkpoint(key, unbroken, train_small, tmp
 def test_a_resume_on_another_zero_stage_and_accumulation_agrees(unbroken, train_small, tmp_path):
     run = copy_run(unbroken, tmp_path / "run", 2)
     train_small(run, "parallel.zero=3", "micro_batch_size=2", "stop_after=5")
-    train_small(run, "parallel.zero=1", "recompute=false")
-    assert_tensors_close(stored_tensors(run, 9), stored_tensors(unbroken, 9))
+    train_small(run, "parallel.zero=1", "recompute=false", "stop_after=6")
+    assert_tensors_close(stored_tensors(run, 6), stored_tensors(unbroken, 6))
+    # Each stretch starts from equal weights: over many steps, rounding moves some index score across its ReLU's kink.
+    train_small(last := copy_run(unbroken, tmp_path / "last", 8), "parallel.zero=3", "micro_batch_size=2")
+    assert_tensors_close(stored_tensors(last, 9), stored_tensors(unbroken, 9))
 
 
 def test_old_checkpoints_are_pruned_but_not_a_stages_last(train_small, tmp_path):

@@ -1,5 +1,5 @@
-# step_00000002 was written from this recipe in format version 1. expected.json has what that
-# run logged afterwards. Later releases must open and resume it, so never write these files again.
+# step_00000002 was written from this recipe in format version 1. Later releases must open and resume it, so
+# never write it again. expected.json has what the release that wrote it logs afterwards on today's order of samples.
 output_dir: run
 data: {train: corpus}
 seq_len: 64
