@@ -47,7 +47,7 @@ SIZED = {
     "long ep2": ("sparse", f"{LONG} {MOE}=384 parallel.cp=2 recompute=false seq_len=2048", [[2048]]),
     "wide ep2": ("sparse", f"{WIDE} {MOE}=256 batch_size=4", [[64], [64]]),
     "wide frozen": ("warmup", f"{WIDE} model.vocab_size=32768", [[64], [64]]),
-    "wide bf16 zero1": ("lm", f"{WIDE} dtype=bfloat16 parallel.zero=1 seq_len=32", [[32], [32]]),
+    "wide bf16 zero1": ("lm", f"{WIDE} dtype=bfloat16 parallel.zero=1 seq_len=48", [[32], [32]]),
 }
 
 
