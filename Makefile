@@ -27,8 +27,9 @@ demo: $(INSTALLED)
 test: $(DEV_INSTALLED)
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
 
-gpu-check: $(DEV_INSTALLED)
-	$(BIN)/python -m benchmarks.gpu_check
+# It installs nothing, since a machine with GPUs often has no network.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .

@@ -19,10 +19,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from sksa_train.ops.attention.function import attend
+from sksa_train.ops.attention.function import attend, log_sum_exp
 from sksa_train.ops.int8.function import int8_kernels_for
 from sksa_train.ops.kl.function import indexer_kl
-from sksa_train.ops.runtime.launch import Launch, Settings, default_settings, recording, trying
+from sksa_train.ops.runtime.launch import Launch, recording
+from sksa_train.ops.runtime.settings import Settings, trying
 from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 
@@ -46,6 +47,7 @@ SHAPES = {
     "published_gqa": Shape(32, 8, 128, 128, 4, 1024, torch.bfloat16),
     "dsa": Shape(32, 8, 128, 128, 1, 2048, torch.bfloat16),
     "widest": Shape(6, 2, 256, 256, 1, 100, torch.float16),
+    "smollm2": Shape(9, 3, 64, 104, 1, 192, torch.bfloat16),
     "fp32": Shape(9, 3, 128, 128, 1, 8, torch.float32),
     "narrow": Shape(9, 3, 24, 6, 16, 8, torch.float32),
     "widest_fp32": Shape(2, 2, 256, 256, 1, 8, torch.float32),
@@ -70,11 +72,13 @@ def run_operators(shape: Shape, n_tokens: int = 131072) -> None:
     per_row, spans = empty(n_tokens, dtype=torch.int32), empty(n_tokens, 3, 2, dtype=torch.int32)
     candidates = Candidates(per_row, per_row, shape.block_size)
     routes = select_routes(indexer, candidates, shape.top_k, 2, "triton")
-    window = spans[:, : shape.block_size > 1]
+    window = spans[:, :1]
     by_spans = Visibility(spans, empty(3, dtype=torch.float32).detach())
     for visibility in (by_spans, Visibility(window, None, Selection(routes, candidates))):
-        out, lse = attend(query, key, key, visibility, 0.1, "triton")
-        out.backward(torch.empty_like(out))
+        for deterministic in (False, True):
+            out, lse = attend(query, key, key, visibility, 0.1, "triton", deterministic)
+            out.backward(torch.empty_like(out))
+    log_sum_exp(query, key, Visibility(window), 0.1, "triton")
     for covered in (None, routes):
         indexer_kl(Teacher(query, key, lse, 0.1), indexer, candidates, covered, "triton")
 
@@ -131,16 +135,17 @@ def compile_and_inspect(source: ASTSource, options: Any, arch: int) -> dict[str,
     absent = [name for name, kind in source.signature.items() if kind == "constexpr" and not name.isupper()]
     return {
         "kernel": source.name,
-        "without": [name for name in absent if name in ("Grad", "Unions", "Readers", "Slots")],
+        "without": [name for name in absent if name in ("V", "DK", "Grad", "Unions", "Readers", "Slots")],
         "rows": source.constants.get((list(source.signature).index("ROWS"),)) if "ROWS" in source.signature else None,
         "registers": resources["REG"],
         "spilled": resources["STACK"],
         "shared": compiled.metadata.shared,
         "tensor_memory": getattr(compiled.metadata, "tmem_size", 0) or 0,
-        "wgmma": wgmma,
+        "wgmma": wgmma and "mma.sync" not in compiled.asm["ptx"],  # for every product
         "int8_mma": bool(re.search(r"mma\S*(\.s32\.s8\.s8|kind::i8)", compiled.asm["ptx"])),
         # The assembler may wait for each instruction of a product, not only for the last.
         "serialised": wgmma and all("gsb0" in product for product in products),
+        "atomics": sorted(set(re.findall(r"(?:atom|red)\S*\.add\S*?((?:\.v\d)?\.f32)", compiled.asm["ptx"]))),
         "pipelined": _loops_are_pipelined(compiled.asm["ttgir"]),
     }
 
@@ -155,7 +160,7 @@ def main() -> None:
     trial = {name: Settings(*map(int, values.split(","))) for name, values in (x.split("=") for x in arguments.set)}
     for arch in arguments.arch:
         for name in arguments.shape:
-            with recording(arch) as launches, trying(default_settings(arch) | trial):
+            with recording(arch) as launches, trying(trial):
                 if name in SHAPES:
                     run_operators(SHAPES[name])
                 else:

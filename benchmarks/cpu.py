@@ -11,7 +11,6 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
@@ -20,11 +19,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import dsa_pipeline
-from benchmarks.routes import random_indexer, realistic_indexer, teacher_routes
+from benchmarks.routes import random_indexer, real_texts, teacher_routes
 from benchmarks.timing import best_times, peak_tensor_bytes
 from sksa_train.ops import sparse_attention
 from sksa_train.ops.attention.twin import selection_tile
 from sksa_train.ops.plan.twin import union_factor
+from sksa_train.ops.runtime.probes import drifting_indexer
 from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Selection
 
@@ -72,17 +72,18 @@ def _attention_work(lengths: list[int], routes: Tensor) -> dict[str, Callable[[]
 
 
 def _synthetic_routes(make: Callable[..., Any], lengths: list[int]) -> Tensor:
-    return select_routes(make(sum(lengths), sum(lengths) // BLOCK, 8, 64), _candidates(lengths), TOP_K)
+    return select_routes(
+        make(sum(lengths), sum(lengths) // BLOCK, 8, 64, block_size=BLOCK), _candidates(lengths), TOP_K
+    )
 
 
 def attention() -> None:
     """`sparse_attention` forward and backward against dense causal SDPA, and SDPA with the same mask."""
-    code = (Path(sysconfig.get_path("stdlib")) / "argparse.py").read_text()
     cases = [
         (f"SmolLM2-135M on {name}", [8192], teacher_routes(text, _candidates([8192]), TOP_K))
-        for name, text in (("code", code), ("prose", topics["specialnames"] + topics["compound"]))
+        for name, text in real_texts().items()
     ]
-    for name, make in (("realistic", realistic_indexer), ("random", random_indexer)):
+    for name, make in (("drifting", drifting_indexer), ("random", random_indexer)):
         cases += [(name, lengths, _synthetic_routes(make, lengths)) for lengths in ([8192], MIXED_PACK)]
     print("| Routes | Tokens | Union factor | Ours, s | Over dense causal | Over dense mask |")
     for name, lengths, routes in cases:
@@ -103,13 +104,11 @@ def scaling() -> None:
 
     lengths, curves = [1500, 3000, 6000, 12000, 24000], dict[str, list[float]]()
     for n in lengths:
-        realistic, random = (
-            _attention_work([n], _synthetic_routes(x, [n])) for x in (realistic_indexer, random_indexer)
-        )
+        drifting, random = (_attention_work([n], _synthetic_routes(x, [n])) for x in (drifting_indexer, random_indexer))
         work = {
-            "dense causal SDPA": realistic["dense"],
+            "dense causal SDPA": drifting["dense"],
             "random routes": random["ours"],
-            "realistic routes": realistic["ours"],
+            "drifting routes": drifting["ours"],
         }
         times = best_times(work, 3 if n < 10000 else 1)
         print(n, {name: round(seconds, 3) for name, seconds in times.items()}, flush=True)
@@ -149,10 +148,10 @@ def _step_time(dense: bool, n: int, onednn: bool) -> float:
         models.dense_step(model, tokens[:256], recompute=False)()
         return best_times({"step": models.dense_step(model, tokens, recompute=False)}, 1)["step"]
     model = models.new_model(models.SMALL)
-    warm_up = models.our_step(model, tokens[:2048], [2048], recompute=False, warm_up=True, lr=1e-3)
+    warm_up = models.our_step(model, tokens[:2048], recompute=False, warm_up=True, lr=1e-3)
     for _ in range(6):
         warm_up()
-    return best_times({"step": models.our_step(model, tokens, [n], recompute=False)}, 1)["step"]
+    return best_times({"step": models.our_step(model, tokens, recompute=False)}, 1)["step"]
 
 
 def _in_own_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -177,7 +176,7 @@ def memory() -> None:
     narrow = replace(models.SMALL, num_attention_heads=2, num_key_value_heads=1, **sizes)  # type: ignore[arg-type]
     model = models.new_model(replace(narrow, sksa=replace(narrow.sksa, heads=2, head_dim=32)))
     for name, warm_up in (("sparse", False), ("warm-up", True)):
-        steps = (models.our_step(model, np.arange(n) % 251, [n], True, warm_up) for n in (8192, 81920))
+        steps = (models.our_step(model, np.arange(n) % 251, True, warm_up) for n in (8192, 81920))
         short, long = (peak_tensor_bytes(one)[0] / 2**20 for one in steps)
         print(f"{name} step: {short:.0f} MiB to {long:.0f} MiB, {long / short:.1f}x", flush=True)
 

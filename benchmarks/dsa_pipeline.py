@@ -13,9 +13,10 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from benchmarks.routes import random_indexer, realistic_indexer
+from benchmarks.routes import random_indexer
 from benchmarks.timing import best_times, peak_tensor_bytes
 from sksa_train.ops import dsa_indexer, dsa_kl_loss, sparse_attention
+from sksa_train.ops.runtime.probes import drifting_indexer
 
 HEADS, DIM, TOP_K = 8, 64, 256
 QUERY_CHUNKS = (16, 32, 64, 128, 256, 512)  # the peer's own default, all queries at once, may not fit in memory
@@ -97,7 +98,7 @@ def compare(n: int) -> None:
     if not HAS_PEER:
         print(f"the peer needs Megatron-Core 0.21 (Python 3.12), and this is {version('megatron-core')}")
         return
-    for name, make_indexer in (("drifting", realistic_indexer), ("random", random_indexer)):
+    for name, make_indexer in (("drifting", drifting_indexer), ("random", random_indexer)):
         run = partial(with_backward, x=layer(n, make_indexer), grad=torch.randn(n, HEADS, DIM))
         peers = {str(chunk): partial(run, partial(peer, chunk=chunk)) for chunk in QUERY_CHUNKS}
         by_chunk = best_times(peers, 1)

@@ -1,8 +1,9 @@
 """Everything that needs a GPU, in under 8 minutes and with no network: tests, tuning and the speed table.
 
-Each part runs in a process of its own, so a crash or a hang loses only the rows that it had not reached.
+It runs from a bare checkout with torch, triton, transformers, safetensors, einops, numpy and pytest, and writes
+only under --output. Each part is a process of its own, so a crash or a hang loses only the rows not yet reached.
 
-    python -m benchmarks.gpu_check [--parts attention indexer] [--seconds 900]
+    python -m benchmarks.gpu_check [--output DIR] [--parts attention indexer] [--seconds 900]
 """
 
 import argparse
@@ -15,29 +16,32 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-import triton
-from rich.console import Console
-from rich.table import Table
-
-from sksa_train.ops.runtime.launch import TUNED_FOLDER
-
 ROOT = Path(__file__).parents[1]
-# Shares of the time. What a part leaves goes to those after it.
+# The most valuable first, with their shares of the time. What a part leaves goes to those after it.
 SHARES = {
-    "tests": 55,
-    "compiling": 55,
-    "tuning": 60,
+    "tests": 60,
+    "compiling": 50,
+    "tuning": 35,
     "attention": 50,
     "indexer": 40,
-    "int8": 35,
+    "demo": 90,
     "step": 120,
-    "windowed_flex": 30,
-    "sparse_flex": 55,
+    "conversion": 120,
+    "int8": 35,
+    "flex": 35,
 }
+_TRAINERS_PACKAGES = ("deepspeed", "megatron", "pydantic", "matplotlib", "pyarrow", "typer", "wandb", "xxhash")
+# Where the libraries would write, if not told otherwise.
+_CACHES = (
+    *("TMPDIR", "TRITON_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"),
+    *("PYTORCH_KERNEL_CACHE_PATH", "CUDA_CACHE_PATH", "HF_MODULES_CACHE", "MPLCONFIGDIR"),
+    "HYPOTHESIS_STORAGE_DIRECTORY",
+)
 _COLUMNS = ("ms", "baseline", "baseline_ms", "ratio", "target", "union_factor", "key_union_factor", "error")
 Row = dict[str, Any]
 
@@ -45,7 +49,7 @@ Row = dict[str, Any]
 def run_part(name: str, command: list[str], log: Path, seconds: float, environment: dict[str, str]) -> list[Row]:
     """The rows that the command logged, each in its last state, and one more if it did not end well."""
     log.touch()
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
+    with tempfile.TemporaryFile("w+", errors="replace", dir=log.parent) as output:
         process = subprocess.Popen(
             command, cwd=ROOT, env=os.environ | environment, stdout=output, stderr=output, start_new_session=True
         )
@@ -64,18 +68,41 @@ def run_part(name: str, command: list[str], log: Path, seconds: float, environme
     return [*rows.values(), *([{"name": f"The rest of part {name}"} | ending] if ending else [])]
 
 
-def show(rows: list[Row]) -> None:
-    table = Table("work", "status", *(name.replace("_", " ") for name in _COLUMNS), box=None)
-    for row in rows:
-        cells = (row.get(name) for name in _COLUMNS)
-        texts = (
-            "" if x is None else x if isinstance(x, str) else f"{x:.0f}" if x >= 100 else f"{x:.3g}" for x in cells
-        )
-        table.add_row(row["name"], row["status"], *texts)
-    Console(width=200).print(table)
-    for row in rows:
-        if "reason" in row:
-            print(f"\n{row['name']}: {row['reason']}")
+def _table(header: list[str], rows: list[list[Any]]) -> str:
+    def text(x: Any) -> str:
+        return "" if x is None else x if isinstance(x, str) else f"{x:.0f}" if x >= 100 else f"{x:.3g}"
+
+    cells = [header, ["---"] * len(header), *([text(x) for x in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in cells)
+
+
+def report(rows: list[Row]) -> str:
+    """In Markdown: the results, the time per kernel, and why rows have no result."""
+    header = ["work", "status", *(name.replace("_", " ") for name in _COLUMNS)]
+    results = _table(header, [[row["name"], row["status"], *map(row.get, _COLUMNS)] for row in rows])
+    by_kernel = [
+        [row["name"], kernel, ms, f"{ms / sum(times.values()):.0%}"]
+        for row in rows
+        if (times := row.get("kernel_ms"))
+        for kernel, ms in sorted(times.items(), key=lambda item: -item[1])
+    ]
+    reasons = (f"{row['name']}:\n```\n{row['reason']}\n```\n" for row in rows if "reason" in row)
+    return "\n".join([results, _table(["work", "kernel", "ms", "share"], by_kernel), *reasons])
+
+
+def obstacle(part: str, tiny: bool) -> str | None:
+    """Why a part cannot run here."""
+    if part in ("demo", "conversion") and (absent := [name for name in _TRAINERS_PACKAGES if not find_spec(name)]):
+        return f"the trainer needs {', '.join(absent)}"
+    if part == "conversion":
+        from huggingface_hub import try_to_load_from_cache
+
+        from benchmarks.routes import MODEL
+
+        if tiny or not isinstance(try_to_load_from_cache(MODEL, "model.safetensors"), str):
+            return f"it needs a GPU and a downloaded {MODEL}; `python -m benchmarks.conversion` needs neither"
+    return None
 
 
 def main() -> int:
@@ -85,38 +112,48 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=ROOT / "benchmarks" / "results", help="a folder")
     parser.add_argument("--tiny", action="store_true", help="try this script on a CPU; its times mean nothing")
     arguments = parser.parse_args()
-    if not arguments.tiny and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU. Install its CUDA build, or try this script on the CPU with --tiny")
+    deadline, output, tiny = time.monotonic() + arguments.seconds, arguments.output.resolve(), arguments.tiny
+    sys.dont_write_bytecode = True
+    import torch
 
-    # Settings that won in the interpreter must never reach a real run.
-    tuned = arguments.output.resolve() / "tuned" if arguments.tiny else TUNED_FOLDER
-    environment = {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(arguments.tiny))}
-    environment |= (
-        {"CUDA_VISIBLE_DEVICES": ""} if arguments.tiny else {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
-    )
-    device = "interpreter" if arguments.tiny else torch.cuda.get_device_name()
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    path = arguments.output / f"{re.sub('[^a-z0-9]+', '-', device.lower())}.json"
+    if not tiny and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU. Install its CUDA build, or try this script on the CPU with --tiny")
+    device = "interpreter" if tiny else torch.cuda.get_device_name()
+    output.mkdir(parents=True, exist_ok=True)
+    path = output / f"{re.sub('[^a-z0-9]+', '-', device.lower())}.json"
     # Parts that are not run again keep their rows, with the versions that they ran on.
     results = json.loads(path.read_bytes()) if path.exists() else {"device": device, "parts": {}}
-    versions = {"torch": torch.__version__, "triton": triton.__version__}
 
-    deadline, rows = time.monotonic() + arguments.seconds, []
-    waiting = [name for name in SHARES if name in arguments.parts]
-    with tempfile.TemporaryDirectory() as scratch:
+    def save(name: str, rows: list[Row], seconds: float = 0) -> None:
+        versions = {"torch": torch.__version__, "triton": version("triton")}
+        results["parts"][name] = versions | {"seconds": round(seconds), "rows": rows}
+        path.write_text(json.dumps(results, indent=1) + "\n")
+        path.with_suffix(".md").write_text(report(rows_of(list(results["parts"]))))
+
+    def rows_of(names: list[str]) -> list[Row]:
+        return [row for name in SHARES if name in names for row in results["parts"][name]["rows"]]
+
+    waiting = []
+    for name in (name for name in SHARES if name in arguments.parts):
+        if reason := obstacle(name, tiny):
+            save(name, [{"name": f"Part {name}", "status": "skipped", "reason": reason}])
+        else:
+            waiting.append(name)
+    with tempfile.TemporaryDirectory(dir=output) as scratch:
+        environment = dict.fromkeys(_CACHES, scratch) | {"SKSA_TUNING_DIR": str(output / "tuning")}
+        environment |= {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1", "TRITON_INTERPRET": str(int(tiny))}
+        environment |= {"CUDA_VISIBLE_DEVICES": ""} if tiny else {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
         for index, name in enumerate(waiting):
-            start, log = time.monotonic(), Path(scratch) / name
+            start, log = time.monotonic(), Path(scratch) / f"{name}.jsonl"
             seconds = max(0, deadline - start) * SHARES[name] / sum(SHARES[later] for later in waiting[index:])
+            # Early parts may borrow from late ones, which matter less.
+            seconds = max(seconds, min(SHARES[name], deadline - start))
             print(f"{name}: up to {seconds:.0f} s", flush=True)
-            size = "tiny" if arguments.tiny else "published"
-            command = [sys.executable, "-m", "benchmarks.gpu.parts", name, size, str(log), str(tuned)]
-            found = run_part(name, command, log, seconds, environment)
-            results["parts"][name] = versions | {"seconds": round(time.monotonic() - start), "rows": found}
-            path.write_text(json.dumps(results, indent=1) + "\n")
-            rows += found
-    show(rows)
-    print(f"\nResults are in {path}, and the best settings in {tuned}.")
-    return int(any(row["status"] != "ok" for row in rows))
+            command = [sys.executable, "-m", "benchmarks.gpu.parts", name, "tiny" if tiny else "published", str(log)]
+            save(name, run_part(name, command, log, seconds, environment), time.monotonic() - start)
+    rows = rows_of(arguments.parts)
+    print(f"\n{report(rows)}\nThis is in {path.with_suffix('.md')}, and the tuned settings are in {output / 'tuning'}.")
+    return int(any(row["status"] not in ("ok", "skipped") for row in rows))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
-"""One training step of our model, and of the dense `transformers` model of the same widths."""
+"""One training step of our model, and of the dense `transformers` model of the same widths.
+
+The GPU check uses this, so it imports nothing that needs the trainer's packages.
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import torch
-import transformers
 
-from sksa_train.hf.write_config import write_config
 from sksa_train.model.config import ModelConfig, RopeConfig, SksaConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.int8 import Int8Parts
@@ -16,9 +16,6 @@ from sksa_train.model.passes import Pass
 from sksa_train.model.view import View
 from sksa_train.ops.int8.function import quantize_rows
 from sksa_train.ops.lm_loss import IGNORE
-from sksa_train.train.batches import Counts, Pack
-from sksa_train.train.objective import Objective, Request
-from sksa_train.train.recipe import LossWeights
 
 # SmolLM2-135M's widths, 8 layers deep.
 SMALL = ModelConfig(
@@ -50,6 +47,10 @@ PUBLISHED_1_9B = ModelConfig(
     layers="[cksa]*3+[sksa]",
     summary=SummaryConfig(window_chunks=128, group_size=128),
 )
+_SHARED_KEYS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "max_position_embeddings", "tie_word_embeddings", "rms_norm_eps"),
+)
 
 
 def new_model(config: ModelConfig, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> CausalLM:
@@ -75,28 +76,32 @@ def in_int8(model: CausalLM) -> CausalLM:
 def new_dense_model(
     config: ModelConfig, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
 ) -> torch.nn.Module:
-    settings = transformers.AutoConfig.for_model(**write_config(replace(config, layers="dense")))
+    import transformers  # it takes seconds, and most users of this file do without it
+
+    shared = {name: getattr(config, name) for name in _SHARED_KEYS}
+    rope = {"rope_type": "default", "rope_theta": config.rope.theta}
+    settings = transformers.AutoConfig.for_model("qwen3" if config.qk_norm else "llama", rope_parameters=rope, **shared)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(settings, dtype=dtype, attn_implementation="sdpa")
 
 
 def our_step(
-    model: CausalLM, tokens: np.ndarray, lengths: list[int], recompute: bool, warm_up: bool = False, lr: float = 1e-5
+    model: CausalLM, tokens: np.ndarray, recompute: bool, warm_up: bool = False, lr: float = 1e-5
 ) -> Callable[[], torch.Tensor]:
-    """Forward, backward and AdamW on packed documents: a sparse step, or the indexers' warm-up."""
+    """Forward, backward and AdamW on one document: a sparse step, or the indexers' warm-up on all rows."""
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("indexer." in name or not warm_up)
     adam = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr, fused=True)
-    config, device, sizes = model.config, model.lm_head.weight.device, np.array(lengths)
-    labels = np.roll(tokens, -1)
-    labels[sizes.cumsum() - 1] = IGNORE
-    kl_rows = {n: int(np.maximum(0, sizes - own.first_position_with(1)).sum()) for n, own in config.indexers.items()}
-    counts, weights = Counts(len(tokens), len(tokens) - len(lengths), kl_rows), LossWeights(lm=float(not warm_up), kl=1)
+    decoder, labels = model.model, np.r_[tokens[1:], IGNORE]
 
     def step() -> torch.Tensor:
-        run = Pass(View(lengths, config.chunk_size, device), sparse=not warm_up, recompute=recompute, kl=True)
-        loss = Objective(model)(Pack(sizes, tokens, labels), Request(run, weights, counts, False), {})
-        loss.backward()
+        view = View([len(tokens)], model.config.chunk_size, model.lm_head.weight.device)
+        run = Pass(view, sparse=not warm_up, recompute=recompute, kl=True)
+        hidden, sums = decoder(view.pick(tokens, 0), run, decoder.new_notes())
+        total = torch.stack([x["kl"] for x in sums if x]).mean()
+        if not warm_up:
+            total = total + model.lm_head(hidden, view.pick(labels, IGNORE)).weighted
+        (loss := total / len(tokens)).backward()
         adam.step()
         adam.zero_grad()
         return loss.detach()

@@ -1,12 +1,15 @@
-"""Routes to benchmark on: a real model's, synthetic ones that overlap alike, and random ones."""
+"""Routes to benchmark on: a real model's and random ones."""
+
+import sysconfig
+from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor
 
 from sksa_train.ops.visibility import Candidates, Indexer
 
-_MEMORY = 300  # tokens over which a query's direction drifts
-_NOISE = 0.25
+MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def random_indexer(
@@ -16,6 +19,7 @@ def random_indexer(
     dim: int,
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
+    block_size: int = 1,
 ) -> Indexer:
     """Neighbouring queries have nothing in common, as in an untrained model."""
     generator = torch.Generator(device).manual_seed(0)
@@ -25,23 +29,10 @@ def random_indexer(
     return Indexer(query.to(dtype), key.to(dtype), torch.full((n_tokens, heads), (heads * dim) ** -0.5, device=device))
 
 
-def realistic_indexer(
-    n_tokens: int,
-    n_blocks: int,
-    heads: int,
-    dim: int,
-    device: torch.device | str = "cpu",
-    dtype: torch.dtype = torch.float32,
-) -> Indexer:
-    """query[t] = d[t] + 0.25 z'[t], where d[t] = rho d[t - 1] + sqrt(1 - rho^2) z[t] and rho = 1 - 1/300."""
-    steps, key, weight = random_indexer(n_tokens, n_blocks, heads, dim, device)
-    rho, drift, reach = 1 - 1 / _MEMORY, steps.clone(), 1
-    drift[1:] *= (1 - rho**2) ** 0.5
-    while reach < n_tokens:  # the recurrence as a scan, in log2(n) steps
-        drift[reach:] += rho**reach * drift[:-reach]
-        reach *= 2
-    noise = torch.randn(steps.shape, generator=torch.Generator(device).manual_seed(1), device=device)
-    return Indexer((drift + _NOISE * noise).to(dtype), key.to(dtype), weight)
+def real_texts() -> dict[str, str]:
+    """Over 8,192 tokens each, from Python's standard library and its reference manual."""
+    code = (Path(sysconfig.get_path("stdlib")) / "argparse.py").read_text()
+    return {"code": code, "prose": topics["specialnames"] + topics["compound"]}
 
 
 @torch.no_grad()
@@ -50,9 +41,9 @@ def teacher_routes(text: str, candidates: Candidates, top_k: int, layer: int = 1
     import transformers
     from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-    name, n = "HuggingFaceTB/SmolLM2-135M", len(candidates.counts)
-    input_ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False)["input_ids"]
-    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
+    n = len(candidates.counts)
+    input_ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", verbose=False)["input_ids"]
+    model = transformers.AutoModel.from_pretrained(MODEL, dtype=torch.float32)
     block, model.layers, model.norm = model.layers[layer], model.layers[:layer], torch.nn.Identity()
     x = block.input_layernorm(model(input_ids[:, :n], use_cache=False).last_hidden_state)
     q, k = (proj(x).view(1, n, -1, 64).transpose(1, 2) for proj in (block.self_attn.q_proj, block.self_attn.k_proj))

@@ -5,7 +5,9 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +65,26 @@ def best_times(work: Mapping[str, Callable[[], object]], repeats: int = 3) -> di
             function()
             best[name] = min(best[name], _now() - start)
     return best
+
+
+def kernel_times(function: Callable[[], object]) -> dict[str, float]:
+    """Seconds in each Triton kernel during one call, waiting for the device around each launch."""
+    from sksa_train.ops.runtime.launch import Launch, watching
+
+    times: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def timed(launch: Launch) -> Iterator[None]:
+        name, given = launch.kernel.__name__, dict(zip(launch.kernel.arg_names, launch.args, strict=False))
+        if name == "query_tile_kernel":
+            name += " (forward)" if given["Grad"] is None else " (dQ)" if given["DK"] is None else " (backward)"
+        start = _now()
+        yield
+        times[name] += _now() - start
+
+    with watching(timed):
+        total = best_times({"all": function}, 1)["all"]
+    return times | {"PyTorch and the host": total - sum(times.values())}
 
 
 class _TensorMemory(TorchDispatchMode):

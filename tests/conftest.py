@@ -6,6 +6,7 @@ import torch
 os.environ["WANDB_MODE"] = "offline"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
+os.environ["SKSA_TUNING_DIR"] = os.devnull  # tests use the default settings, whatever this user has tuned
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

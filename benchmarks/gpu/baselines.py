@@ -11,7 +11,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 from benchmarks.gpu.workload import CHUNK, Workload
 from sksa_train.ops.attention.function import attend_causally
-from sksa_train.ops.plan.twin import absolute_blocks, round_up
+from sksa_train.ops.plan.tiles import round_up
+from sksa_train.ops.plan.twin import absolute_blocks
 
 # The memory-efficient backend has no GQA, and is the slowest on Ampere and later.
 DENSE_BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
@@ -19,11 +20,14 @@ _MASK_ROWS = 2048
 
 
 def dense_attention(work: Workload, backend: SDPBackend, *inputs: Tensor) -> Tensor:
-    """One causal call per document."""
-    documents = [inputs] if len(work.lengths) == 1 else zip(*(x.split(work.lengths) for x in inputs), strict=True)
+    """One causal call for a batch of equal documents, or else one for each."""
     with sdpa_kernel(backend):
-        outs = [attend_causally(*document, work.softmax_scale) for document in documents]
-    return outs[0] if len(outs) == 1 else torch.cat(outs)
+        if len(set(work.lengths)) == 1:
+            batches = (x.unflatten(0, (len(work.lengths), -1)).transpose(1, 2) for x in inputs)
+            out = F.scaled_dot_product_attention(*batches, is_causal=True, scale=work.softmax_scale, enable_gqa=True)
+            return out.transpose(1, 2).flatten(0, 1)
+        documents = zip(*(x.split(work.lengths) for x in inputs), strict=True)
+        return torch.cat([attend_causally(*document, work.softmax_scale) for document in documents])
 
 
 @cache

@@ -60,7 +60,7 @@ def check_attention(work: Workload, attention: Callable[..., Tensor], backward: 
 
 def check_selection(work: Workload, routes: Tensor) -> float:
     """Scores that differ by a rounding may swap, so compare the chosen scores and not the ids."""
-    rows, own, (query, key, weight) = _sampled_rows(work), work.scale.sksa, work.indexer
+    rows, own, (query, key, weight) = _sampled_rows(work), work.indexer_config, work.indexer
     scores = reference.index_scores(query[rows].double(), key.double(), weight[rows].double())
     origins, counts = (x.tolist() for x in work.candidates.take(rows)[:2])
     worst = 0.0

@@ -6,74 +6,81 @@ import os
 import subprocess
 import sys
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.gpu import int8, sweep, table
+from benchmarks.gpu import int8, step, table, training, tuning
 from benchmarks.gpu.table import Result, Rows
 from benchmarks.gpu.workload import PUBLISHED, TINY, Scale
-from sksa_train.ops.runtime import launch
 
-_TESTS = {
-    "offsets past 2^31": ["tests/ops/test_offsets.py"],  # one at a time: each takes much of the memory
-    "bf16": ["-n4", "-k", "bfloat16 and triton", *(f"tests/ops/test_{x}.py" for x in ("attention", "kl", "select"))],
-    "whole models": ["-n4", "-k", "triton or kernels", "tests/hf/test_conformance.py", "tests/model/test_cache.py"],
-    "int8": ["-n4", "-k", "triton and not torch.float16", *(f"tests/{x}/test_int8.py" for x in ("ops", "model"))],
-    "slabs": ["-n4", "tests/ops/test_slabs.py"],
-    "start-of-run check": ["-n2", "tests/train/test_kernel_check.py"],
+# By name, the files and the tests of them. Each line is a process of its own.
+TESTS = {
+    "attention in bf16": ("ops/test_attention", "bfloat16 and triton and False"),
+    "deterministic attention in bf16": ("ops/test_attention", "bfloat16 and triton and True"),
+    "rows that keep everything, and other widths": ("ops/test_attention", "triton and (everything or width)"),
+    "the KL in bf16": ("ops/test_kl", "bfloat16 and triton"),
+    "selection": ("ops/test_select", "triton and not float32 and not torch.float16"),
+    "offsets past 2^31": ("ops/test_offsets", ""),
+    "slabs of attention": ("ops/test_slabs", "attention"),
+    "other slabs": ("ops/test_slabs", "not attention"),
+    "whole models": ("model/test_decoder", "triton and published"),
+    "the cache": ("model/test_cache", "triton or kernels"),
+    "int8 operators": ("ops/test_int8", "triton and not torch.float16"),
+    "int8 models": ("model/test_int8", "triton and not torch.float16"),
+    "the start-of-run check": ("ops/test_self_check", ""),
 }
 
 
-def _finish(tests: subprocess.Popen[str]) -> Result:
-    output = tests.communicate()[0]
-    if tests.returncode:
-        raise AssertionError(output[-3000:])
-    return {"summary": next(line for line in output.splitlines() if " passed" in line)}
+def _run_tests(file: str, chosen: str, *options: str) -> Result:
+    command = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider", *options]
+    done = subprocess.run([*command, f"tests/{file}.py", "-k", chosen], capture_output=True, text=True)
+    if done.returncode:
+        raise AssertionError((done.stdout + done.stderr)[-3000:])
+    return {"summary": done.stdout.splitlines()[-1]}
 
 
 def _test_rows(scale: Scale) -> Rows:
     """Nearly all their time goes into compiling, so they run side by side."""
-    selections = _TESTS
-    if scale is TINY:
-        selections = {"offsets past 2^31": ["tests/ops/test_offsets.py", "-k", "index_keys"]}
-    for name, arguments in selections.items():
-        command = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", *arguments]
-        tests = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        yield f"Tests: {name}", partial(_finish, tests)
+    tests: dict[str, tuple[str, ...]] = dict(TESTS)
+    if scale is TINY:  # one runs, and the others must import
+        tests = {"offsets past 2^31": ("ops/test_offsets", "index_keys")}
+        tests["imports"] = (
+            *TESTS["selection"][:1],
+            "",
+            "--collect-only",
+            *{f"tests/{x}.py" for x, _ in TESTS.values()},
+        )
+    pool = ThreadPoolExecutor(os.cpu_count())
+    return ((f"Tests: {name}", pool.submit(_run_tests, *arguments).result) for name, arguments in tests.items())
 
 
 def _compile_rows(scale: Scale) -> Rows:
     """Fills the compilers' disk caches on all cores. One after another, compiling would take minutes."""
-    jobs = {
-        f"FlexAttention for {layer} {heads.query}/{heads.kv}": partial(table.compile_flex, scale, heads, layer)
-        for layer in ("S-KSA", "C-KSA", "KSA")
-        for heads in scale.heads
-    }
-    jobs |= {name: partial(sweep.compile_candidates, scale, name) for name in sweep.CANDIDATES}
-    names = ["FlexAttention for KSA 2/1", "span_forward"] if scale is TINY else list(jobs)
+    variants = dict.fromkeys(x for work in table.indexed_workloads(scale) for x in tuning.variants_of(work))
+    jobs = {f"{x.operator} {x.arguments}": partial(tuning.compile_candidates, scale, x) for x in variants}
+    for layer in table.FLEX_LAYERS:
+        for heads in scale.heads:
+            jobs[f"FlexAttention for {layer} {heads[:2]}"] = partial(table.compile_flex, scale, heads, layer)
+    names = [name for name in jobs if scale is not TINY or name.startswith(("selection", "FlexAttention for KSA"))]
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each process would start a pool of its own
     pool = ProcessPoolExecutor(1 if scale is TINY else min(len(names), os.cpu_count() or 1), get_context("spawn"))
     return ((f"Compiling {name}", pool.submit(jobs[name]).result) for name in names)
 
 
-def _step_rows(scale: Scale) -> Rows:
-    from benchmarks.gpu.step import step_rows  # transformers takes seconds to import
-
-    return step_rows(scale)
-
-
 PARTS = {
     "tests": _test_rows,
     "compiling": _compile_rows,
-    "tuning": lambda scale: sweep.sweep_rows(scale, launch.TUNED_FOLDER),
+    "tuning": tuning.tuning_rows,
     "attention": table.attention_rows,
     "indexer": table.indexer_rows,
-    "int8": int8.int8_rows,
-    "step": _step_rows,
-    "sparse_flex": table.sparse_flex_rows,
-    "windowed_flex": table.windowed_flex_rows,
+    "demo": training.demo_rows,
+    "step": step.step_rows,
+    "conversion": training.conversion_rows,
+    "int8": lambda scale: chain(tuning.int8_tuning_rows(scale), int8.int8_rows(scale)),
+    "flex": table.flex_rows,
 }
 
 
@@ -90,11 +97,9 @@ def run_rows(rows: Rows, log: Path) -> None:
             record(name, {"status": "ok"} | measure())
         except Exception:
             record(name, {"status": "failed", "reason": traceback.format_exc()[-3000:]})
-        launch.tuned_settings.cache_clear()
         gc.collect()
 
 
 if __name__ == "__main__":
-    part, size, log, tuned_folder = sys.argv[1:]
-    launch.TUNED_FOLDER = Path(tuned_folder)
+    part, size, log = sys.argv[1:]
     run_rows(PARTS[part](TINY if size == "tiny" else PUBLISHED), Path(log))

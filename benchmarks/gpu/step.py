@@ -95,12 +95,12 @@ def _step(scale: Scale, routes: str) -> Result:
 
     for index in model.config.indexers:
         model.model.layers[index].self_attn.sksa_indexer.register_forward_hook(shifted)
-    step = our_step(model, _tokens(scale), [scale.tokens], recompute=True)
+    step = our_step(model, _tokens(scale), recompute=True)
     step()
     ours, memory = _timed(scale, step)
-    target = 2.5 if routes == "realistic" else None
+    target = 3.0 if routes == "drifting" else None
     return compared(ours, "dense transformers", theirs, target) | {"gib": memory, "baseline_gib": their_memory}
 
 
 def step_rows(scale: Scale) -> Rows:
-    return ((f"Whole step: {x} routes, one document", partial(_step, scale, x)) for x in ("realistic", "random"))
+    return ((f"Whole step: {x} routes, one document", partial(_step, scale, x)) for x in ("drifting", "random"))

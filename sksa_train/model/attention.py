@@ -231,7 +231,7 @@ class IndexedAttention(Attention):
             notes.ties = count_ties(whole, own, view)
         if run.kl:
             if queried is not taught:
-                indexer = Indexer(indexer.query[taught.index], indexer.key, indexer.weight[taught.index])
+                indexer = Indexer(indexer.query[taught.on_device], indexer.key, indexer.weight[taught.on_device])
             teacher = self._teacher(rows.text, lse, taught, view) if notes.kl is None else None
             losses["kl"] = kl_loss(teacher, indexer, own, run, notes, self.parts)
         return out
@@ -240,8 +240,8 @@ class IndexedAttention(Attention):
         """These rows' attention in all heads, also those of other tensor-parallel ranks."""
         assert self.layer.indexer is not None
         (key,) = view.reach(ALL_TEXT).fetch(text.key.detach())
-        query, key = (self.parts.gather(x, 1) for x in (text.query.detach()[rows.index], key))
-        lse = None if lse is None else self.parts.gather(lse[rows.index], 1)
+        query, key = (self.parts.gather(x, 1) for x in (text.query.detach()[rows.on_device], key))
+        lse = None if lse is None else self.parts.gather(lse[rows.on_device], 1)
         return Teacher(query, key, lse, self.scale, self.layer.indexer.teacher_pooling)
 
 

@@ -45,20 +45,20 @@ def kl_loss(
         assert teacher is not None
         view, n_rows = run.view, len(indexer.query)
         mine, in_view = view.cached(("KL rows", run.kl_sample), lambda: _my_rows(view, kl_rows(run), n_rows, parts))
-        query = teacher.query[mine.index]
+        query = teacher.query[mine.on_device]
         if teacher.lse is None:
-            visibility = Visibility(dense_visibility(view).spans[in_view.index])
+            visibility = Visibility(dense_visibility(view).spans[in_view.on_device])
             lse = log_sum_exp(query, teacher.key, visibility, teacher.scale, run.backend, run.deterministic)
         else:
-            lse = teacher.lse[mine.index]
+            lse = teacher.lse[mine.on_device]
         candidates, routes = candidates_for(view, own).take(*in_view), None
         skipped = 0 if own.kl_on_sinks else own.sink_blocks
         if skipped:
             sinks = candidates.counts.clamp(max=skipped)
             candidates = candidates._replace(origin=candidates.origin + sinks, counts=candidates.counts - sinks)
         if notes.routes is not None and has_choice(view, own):
-            routes = notes.routes[in_view.index] - skipped if skipped else notes.routes[in_view.index]
-        student = Indexer(indexer.query.detach()[mine.index], indexer.key, indexer.weight.detach()[mine.index])
+            routes = notes.routes[in_view.on_device] - skipped if skipped else notes.routes[in_view.on_device]
+        student = Indexer(indexer.query.detach()[mine.on_device], indexer.key, indexer.weight.detach()[mine.on_device])
         loss, (d_query, d_key, d_weight) = indexer_kl(
             teacher._replace(query=query, lse=lse), student, candidates, routes, run.backend, run.deterministic
         )
@@ -89,9 +89,9 @@ def _reviving(d_query: Tensor, d_weight: Tensor, key: Tensor, candidates: Candid
 
 
 def _spread(gradient: Tensor | None, rows: Subset, n_rows: int) -> Tensor | None:
-    if gradient is None or isinstance(rows.index, slice):
+    if gradient is None or isinstance(rows.on_device, slice):
         return gradient
-    return gradient.new_zeros(n_rows, *gradient.shape[1:]).index_copy_(0, rows.index, gradient)
+    return gradient.new_zeros(n_rows, *gradient.shape[1:]).index_copy_(0, rows.on_device, gradient)
 
 
 def _my_rows(view: View, covered: Subset, n_rows: int, parts: Parts) -> tuple[Subset, Subset]:

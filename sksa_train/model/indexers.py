@@ -29,7 +29,7 @@ def _merge_weights(raw: Tensor, indexer: IndexerConfig) -> Tensor:
 
 
 def _angles(config: ModelConfig, view: View, width: int, unit: int, rows: Subset) -> Angles:
-    return Angles(*(x[rows.index] for x in angles_for(view, config.rope, width, unit, scaled=False)))
+    return Angles(*(x[rows.on_device] for x in angles_for(view, config.rope, width, unit, scaled=False)))
 
 
 class SummaryIndexer(nn.Module):
@@ -55,7 +55,7 @@ class SummaryIndexer(nn.Module):
 
     def forward(self, backbone: Backbone, view: View, rows: Subset) -> Indexer:
         """The keys of all blocks, and the queries and weights of these text rows."""
-        own, x = self.config.sksa, backbone.text[rows.index]
+        own, x = self.config.sksa, backbone.text[rows.on_device]
         query = self.query_up_proj(self.query_down_proj(x)).unflatten(1, (own.heads, own.head_dim))
         vectors = self._block_vectors(backbone, view)
         if vectors is None:
@@ -115,7 +115,7 @@ class TokenIndexer(nn.Module):
 
     def forward(self, backbone: Backbone, view: View, rows: Subset) -> Indexer:
         """The keys of all text rows, and the queries and weights of these."""
-        own, x = self.config.dsa, backbone.text[rows.index]
+        own, x = self.config.dsa, backbone.text[rows.on_device]
         query = self.wq_b(self.q_norm(self.wq_a(x))).unflatten(1, (own.heads, own.head_dim))
         key = self.k_norm(self.wk(backbone.text))[:, None]
         weight = _merge_weights(self.weights_proj(x), own)

@@ -10,8 +10,8 @@ from torch import Tensor
 from sksa_train.model.config import IndexerConfig
 from sksa_train.model.view import ALL_TEXT, Stream, View
 from sksa_train.model.visible import candidate_counts
-from sksa_train.ops.attention.twin import gather
-from sksa_train.ops.plan.twin import scratch_elements, tile_batches, tile_members, tiles_within
+from sksa_train.ops.plan.gathering import gather
+from sksa_train.ops.plan.tiles import scratch_elements, tile_batches, tile_members, tiles_within
 from sksa_train.ops.visibility import Indexer, Teacher
 
 _SAMPLED_PER_DOCUMENT = 64

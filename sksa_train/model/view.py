@@ -56,7 +56,7 @@ ALL_TEXT = Stream(1)
 class Subset(NamedTuple):
     """Some rows, in order: as an index into tensors, and into arrays on the host."""
 
-    index: Tensor | slice
+    on_device: Tensor | slice
     on_host: np.ndarray | slice
 
 

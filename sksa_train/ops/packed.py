@@ -2,13 +2,15 @@
 
 Lengths are cumulative int32 over the flattened tokens. Empty sequences are legal, so a leading 0
 works too. With fewer queries than keys, a sequence's queries are its last positions. `backend` is
-"triton", "torch", or "auto" for Triton on a GPU.
+"triton", "torch", or "auto" for Triton on a GPU. With `deterministic`, a GPU gives the same bits on
+every run, more slowly.
 """
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +32,7 @@ def dsa_indexer(
     actual_seq_kvlen: Lengths,
     sparse_count: int,
     backend: str = "auto",
+    deterministic: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Select each query's `sparse_count` causal keys by the sum over heads of w * ReLU(q . k).
 
@@ -46,7 +49,7 @@ def dsa_indexer(
     query, key, weight = (x.flatten(0, 1) for x in (index_query, index_key, merge_weight))
     indexer = _indexer(query, key, weight)
     rows = _locate_rows(actual_seq_qlen, actual_seq_kvlen, query, key)
-    routes = select_routes(indexer, rows.candidates(), sparse_count, backend=backend)
+    routes = select_routes(indexer, rows.candidates(query.device), sparse_count, 0, backend, deterministic)
     return routes[:, None], query, key, weight
 
 
@@ -61,9 +64,11 @@ def sparse_attention(
     local_window: int = 0,
     scale: float | None = None,
     backend: str = "auto",
+    deterministic: bool = False,
 ) -> Tensor:
-    """Causal attention of query [T, H, d] over the selected blocks of key, value [Tk, Hkv, d].
+    """Causal attention of query [T, H, d] over the selected blocks of key [Tk, Hkv, d].
 
+    `value` is [Tk, Hkv, dv], and the result [T, H, dv].
     `indices` is [T, 1, K]: distinct block ids counted from the start of their own sequence, and
     -1 for none. A `local_window` of L adds the last L keys, extended back to a block boundary; a
     key that is also selected counts once. A query that sees no key gets zeros. `scale` defaults
@@ -71,9 +76,10 @@ def sparse_attention(
     """
     _check_heads(query, key)
     _require(
-        value.shape == key.shape and value.dtype == key.dtype,
-        f"value is {_describe(value)} but key is {_describe(key)}; they must match",
+        value.shape[:-1] == key.shape[:2] and value.dtype == key.dtype,
+        f"value is {_describe(value)} but key is {_describe(key)}; they must match in all but the head size",
     )
+    _require(value.shape[2] <= MAX_HEAD_DIM, f"value is {_describe(value)}; the head size is at most {MAX_HEAD_DIM}")
     _require(block_size > 0, f"block_size is {block_size}; it must be positive")
     _require(local_window >= 0, f"local_window is {local_window}; it must not be negative")
     routes = _routes(indices, query)
@@ -83,26 +89,25 @@ def sparse_attention(
     if size > 1 and len(rows.key_ends) > 1:
         start, key, value = _align_sequences(rows, size, key, value)
 
-    span_end: Tensor | None
-    if local_window:
-        whole_blocks = (position - local_window + 1).clamp_(min=0) // block_size
-        span_end = position + 1
-    else:
-        # The block that holds the query is cut short by causality, so it is read as a span.
-        whole_blocks = (position + 1) // block_size
-        span_end = torch.where((routes == whole_blocks[:, None]).any(1), position + 1, 0) if block_size > 1 else None
-    if span_end is None:
-        spans = routes.new_empty(len(query), 0, 2)
-    else:
-        span_start = whole_blocks * block_size
-        spans = (start[:, None] + torch.stack([span_start, span_end.maximum(span_start)], 1))[:, None]
+    # The block that holds the query is cut short by causality, so it is read as a span.
+    whole_blocks = (position - local_window + 1).clamp_(min=0) // block_size
+    pieces = block_size // size
+    candidates = _candidates(start // size, whole_blocks * pieces, size, query.device)
+    start, position, whole_blocks = (_on(x, query.device) for x in (start, position, whole_blocks))
+    span_end = position + 1
+    if not local_window and block_size > 1:
+        span_end = torch.where((routes == whole_blocks[:, None]).any(1), span_end, whole_blocks * block_size)
+    # So are the blocks of a row that lists them all in order, as `dsa_indexer` does where it has no choice.
+    ids = torch.arange(routes.shape[1], dtype=torch.int32, device=routes.device)
+    chooses = (whole_blocks > len(ids)) | ((routes != ids) & (ids < whole_blocks[:, None])).any(1)
+    spans = (start[:, None] + torch.stack([whole_blocks * block_size * chooses, span_end], 1))[:, None]
 
-    if (pieces := block_size // size) > 1:
+    if pieces > 1:
         piece = torch.arange(pieces, dtype=torch.int32, device=routes.device)
         routes = (routes.clamp(-1, len(key) // block_size + 1)[..., None] * pieces + piece).flatten(1)
-    selection = Selection(routes, Candidates(start // size, whole_blocks * pieces, size))
+    selection = Selection(routes, candidates._replace(counts=candidates.counts * chooses))
     visibility = Visibility(spans, selection=selection)
-    return attend(query, key, value, visibility, _scale(scale, query), backend).out
+    return attend(query, key, value, visibility, _scale(scale, query), backend, deterministic).out
 
 
 def dsa_kl_loss(
@@ -116,6 +121,7 @@ def dsa_kl_loss(
     actual_seq_kvlen: Lengths,
     scale: float | None = None,
     backend: str = "auto",
+    deterministic: bool = False,
 ) -> Tensor:
     """Mean over query rows of KL(head-averaged attention || softmax of the index scores).
 
@@ -132,18 +138,30 @@ def dsa_kl_loss(
     routes = None if indices is None else _routes(indices, query)
     rows = _locate_rows(actual_seq_qlen, actual_seq_kvlen, query, key)
     teacher = Teacher(query.detach(), key.detach(), None, _scale(scale, query))
-    result = indexer_kl(teacher, indexer, rows.candidates(), routes, backend)
+    result = indexer_kl(teacher, indexer, rows.candidates(query.device), routes, backend, deterministic)
     return result.attach(*indexer) / max(1, len(query))
 
 
 class _Rows(NamedTuple):
+    """On the device of the lengths. If that is the host, it can size a GPU's buffers by them."""
+
     key_ends: Tensor  # [sequences]
     sequence: Tensor  # [T]
     start: Tensor  # [T] the sequence's first key
     position: Tensor  # [T] within the sequence
 
-    def candidates(self) -> Candidates:
-        return Candidates(self.start, self.position + 1)
+    def candidates(self, device: torch.device) -> Candidates:
+        return _candidates(self.start, self.position + 1, 1, device)
+
+
+def _candidates(origin: Tensor, counts: Tensor, block_size: int, device: torch.device) -> Candidates:
+    bounds = np.stack([origin.numpy(), counts.numpy()]) if origin.is_cpu else None
+    return Candidates(_on(origin, device), _on(counts, device), block_size, bounds)
+
+
+def _on(x: Tensor, device: torch.device) -> Tensor:
+    """Pinned memory is copied without waiting for the GPU."""
+    return x.pin_memory().to(device, non_blocking=True) if x.is_cpu and device.type == "cuda" else x.to(device)
 
 
 def _locate_rows(query_lengths: Lengths, key_lengths: Lengths, query: Tensor, key: Tensor) -> _Rows:
@@ -168,10 +186,8 @@ def _locate_rows(query_lengths: Lengths, key_lengths: Lengths, query: Tensor, ke
         _require(bool(valid), message)
     else:
         torch._assert_async(valid, message)  # reading it would stall the device
-    query_ends, key_ends, key_sizes = (
-        x.to(query.device, torch.int32, non_blocking=True).contiguous() for x in (query_ends, key_ends, key_sizes)
-    )
-    row = torch.arange(len(query), dtype=torch.int32, device=query.device)
+    query_ends, key_ends, key_sizes = (x.int().contiguous() for x in (query_ends, key_ends, key_sizes))
+    row = torch.arange(len(query), dtype=torch.int32, device=query_ends.device)
     sequence = torch.searchsorted(query_ends, row, right=True)
     position = row + (key_sizes - query_ends)[sequence]
     return _Rows(key_ends, sequence, (key_ends - key_sizes)[sequence], position)
@@ -185,10 +201,10 @@ def _align_sequences(rows: _Rows, size: int, key: Tensor, value: Tensor) -> tupl
     """Move every sequence's keys to a block boundary. Returns each row's new start too."""
     padding = -_sizes(rows.key_ends) % size
     shift = padding.cumsum(0, dtype=torch.int32) - padding
-    old = torch.arange(len(key), device=key.device)
-    new = old + shift[torch.searchsorted(rows.key_ends, old, right=True)]
-    shape = (len(key) + len(shift) * (size - 1), *key.shape[1:])
-    key, value = (x.new_zeros(shape).index_copy(0, new, x) for x in (key, value))
+    old = torch.arange(len(key), device=shift.device)
+    new = _on(old + shift[torch.searchsorted(rows.key_ends, old, right=True)], key.device)
+    n_keys = len(key) + len(shift) * (size - 1)
+    key, value = (x.new_zeros(n_keys, *x.shape[1:]).index_copy(0, new, x) for x in (key, value))
     return rows.start + shift[rows.sequence], key, value
 
 

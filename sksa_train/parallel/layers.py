@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sksa_train.model.experts import Experts
 from sksa_train.model.parts import Parts
 from sksa_train.ops.matmul import linear, prefers_onednn
-from sksa_train.ops.plan.twin import round_up
+from sksa_train.ops.plan.tiles import round_up
 from sksa_train.parallel.experts import ShardedExperts
 from sksa_train.parallel.mesh import Mesh
 

@@ -19,7 +19,6 @@ from sksa_train.ops.runtime.fusion import expect_rows
 from sksa_train.parallel.layers import TensorParallelParts
 from sksa_train.parallel.mesh import Mesh, compute_dtype
 from sksa_train.parallel.sharded_view import view_of
-from sksa_train.train.agreement import check_ranks_agree
 from sksa_train.train.batches import Batch, Pack
 from sksa_train.train.job import StagePlan
 from sksa_train.train.objective import Measures, Objective, Request
@@ -60,7 +59,6 @@ class Engine:
     """Starts with empty weights: fill them through `state`."""
 
     def __init__(self, recipe: Recipe, stage: StagePlan, mesh: Mesh) -> None:
-        check_ranks_agree(recipe)
         self.recipe, self.stage, self.mesh = recipe, stage, mesh
         self.dtype = compute_dtype(recipe.dtype, mesh.device)
         # ZeRO-2 would average a gradient larger than its bucket in bf16. ZeRO-3 cannot sum, but averages in fp32.

@@ -1,52 +1,84 @@
-"""Before a run trusts the Triton kernels, check them at its model's shapes."""
+"""Before a run trusts the Triton kernels, tune them and check them at its model's shapes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.metadata import version
+from typing import Any, NamedTuple
 
 import torch
 
 from sksa_train.errors import UserError
 from sksa_train.model.config import ModelConfig
+from sksa_train.ops.runtime.probes import Probes
 from sksa_train.ops.runtime.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
+from sksa_train.ops.runtime.tuning_cache import cache_file
+
+# In the order of their share of a sparse step, which is the order in which they are tuned.
+_OPERATORS = ("attention", "selection", "kl", "log_sum_exp", "grouped_products")
+PROBE_ROWS = 16384  # several waves of programs on any GPU
 
 
-def check_kernels(
-    configs: Iterable[ModelConfig], device: torch.device, dtype: torch.dtype, tp: int = 1, cp: int = 1
-) -> None:
-    """Compares the variants that these models launch with their twins, and raises `UserError` on a mismatch."""
-    check = SelfCheck(device, dtype)
-    # Dictionaries as ordered sets: layers and stages mostly ask for the same variants.
-    attention: dict[tuple[HeadShape, int, bool, IndexShape | None, bool], None] = {}
-    indexers: dict[tuple[HeadShape, IndexShape], None] = {}
-    products: dict[tuple[int, int], None] = {}
+class Variant(NamedTuple):
+    """One way in which a model calls an operator: a method of `SelfCheck`, and its arguments."""
+
+    operator: str
+    arguments: tuple[Any, ...]
+
+    def on(self, target: SelfCheck | Probes) -> Any:
+        return getattr(target, self.operator)(*self.arguments)
+
+
+def kernel_variants(configs: Iterable[ModelConfig], tp: int = 1, cp: int = 1) -> list[Variant]:
+    found: list[tuple[Any, ...]] = []
     for config in configs:
+        whole = HeadShape(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        own = HeadShape(whole.heads // tp, whole.kv_heads // tp, whole.dim)
+        for indexer in config.indexers.values():
+            sizes = (indexer.heads, indexer.head_dim, indexer.block_size, indexer.top_k, indexer.sink_blocks)
+            index = IndexShape(*sizes, indexer.teacher_pooling)
+            found += [("attention", own, 1, False, index, cp > 1), ("selection", index), ("log_sum_exp", whole)]
+            found += [("kl", whole, index, sparse) for sparse in (True, False)]
+        for layer in config.layer_specs:
+            if layer.window_chunks is not None:
+                pooled = layer.group_size > 1
+                found.append(("attention", own, 2 + pooled, pooled and config.summary.mass_correction, None, False))
+        found.append(("attention", own, 1, False, None, cp > 1))
         if config.expert_layers:
             # A Mixtral-sized check would take seconds on the CPU, so widths are capped, keeping their alignment.
             hidden, width = (min(n, 1024 + n % 8) for n in (config.hidden_size, config.moe.intermediate_size // tp))
-            products[hidden, 2 * width] = products[width, hidden] = None
-        whole = HeadShape(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        own = HeadShape(whole.heads // tp, whole.kv_heads // tp, whole.dim)
-        attention[own, 1, False, None, cp > 1] = None
-        for _, window, group_size, indexer, _ in config.layer_specs:
-            if window is not None:
-                pooled = group_size > 1
-                attention[own, 2 + pooled, pooled and config.summary.mass_correction, None, False] = None
-            if indexer:
-                sizes = (indexer.heads, indexer.head_dim, indexer.block_size, indexer.top_k, indexer.sink_blocks)
-                index = IndexShape(*sizes, indexer.teacher_pooling)
-                attention[own, int(indexer.local_window > 0), False, index, cp > 1] = indexers[whole, index] = None
+            found += [("grouped_products", hidden, 2 * width), ("grouped_products", width, hidden)]
+    distinct = [Variant(operator, tuple(arguments)) for operator, *arguments in dict.fromkeys(found)]
+    return sorted(distinct, key=lambda variant: _OPERATORS.index(variant.operator))
+
+
+def tune_kernels(
+    variants: Iterable[Variant], device: torch.device, dtype: torch.dtype, n_rows: int = PROBE_ROWS, **options: Any
+) -> dict[str, list[int]]:
+    """`options` are those of `tune`."""
+    from sksa_train.ops.runtime.tuner import Trial, tune  # a machine without GPUs may have no Triton
+
+    def prepare(variant: Variant, where: torch.device) -> Callable[[], object]:
+        return variant.on(Probes(where, dtype, n_rows))
+
+    timed = (variant for variant in variants if hasattr(Probes, variant.operator))
+    tuned = tune(
+        [Trial(partial(prepare, x), partial(x.on, SelfCheck(device, dtype))) for x in timed], device, **options
+    )
+    torch.cuda.empty_cache()
+    return tuned
+
+
+def check_kernels(
+    variants: Iterable[Variant], device: torch.device, dtype: torch.dtype, deterministic: bool = False
+) -> None:
+    """Compares them, at the settings that the run will use, with their twins. Raises `UserError` on a mismatch."""
+    check = SelfCheck(device, dtype, deterministic)
     try:
-        for variant in attention:
-            check.attention(*variant)
-        for whole, index in indexers:
-            check.selection(index)
-            check.kl(whole, index, sparse=False)
-            check.kl(whole, index, sparse=True)
-        for sizes_in_and_out in products:
-            check.grouped_products(*sizes_in_and_out)
+        for variant in variants:
+            variant.on(check)
     except KernelMismatch as error:
         raise UserError(
             f"{error}. Training would be silently wrong. This is torch {torch.__version__} with triton "
-            f"{version('triton')}: install the versions in tested-versions.txt, delete sksa_train/ops/tuned/ if it "
+            f"{version('triton')}: install the versions in tested-versions.txt, delete {cache_file(device)} if it "
             "exists, and run `make gpu-check` on this GPU"
         ) from None

@@ -92,8 +92,3 @@ def seeds_and_dtypes(n_fp32):
     cases = [(seed, torch.float32) for seed in range(n_fp32)]
     cases += [(100 + seed, dtype) for seed in range(2) for dtype in (torch.float16, torch.bfloat16)]
     return pytest.mark.parametrize(("seed", "dtype"), cases, ids=str)
-
-
-def skip_interpreted_bf16(backend, device, dtype):
-    if backend == "triton" and device.type == "cpu" and dtype == torch.bfloat16:
-        pytest.skip("Triton's interpreter has no bf16 arithmetic")

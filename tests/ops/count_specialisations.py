@@ -8,7 +8,7 @@ from sksa_train.model.config import DsaConfig, ModelConfig, SksaConfig, SummaryC
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.passes import Pass
 from sksa_train.model.view import View
-from sksa_train.ops.plan import twin as plan
+from sksa_train.ops.plan import tiles
 from sksa_train.ops.runtime.launch import recording
 
 # Three heads per key make tiles of 42 tokens, and odd sizes leave slices unaligned wherever they can be.
@@ -26,7 +26,7 @@ DSA = ModelConfig(**SIZES | HEADS, num_hidden_layers=1, layers="dsa", dsa=DsaCon
 
 
 def main():
-    plan._GPU_SCRATCH = 2**20  # so that longer packs take several slabs
+    tiles._GPU_SCRATCH = 2**20  # so that longer packs take several slabs
     rng, meta, seen = np.random.default_rng(0), torch.device("meta"), set()
     with meta:
         decoders = [CausalLM(config, dtype=torch.bfloat16).model for config in (SKSA, DSA)]

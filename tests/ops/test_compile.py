@@ -55,7 +55,8 @@ def test_every_kernel_compiles_and_fits(arch):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernels", "n_hot"), [("published int8", (), 10), ("published_gqa", ("_tile|teacher",), 7)]
+    ("shape", "kernels", "n_hot"),
+    [("published int8", (), 13), ("published_gqa", ("_tile|teacher",), 10), ("dsa", (), 13)],
 )
 def test_hot_kernels_use_hoppers_tensor_cores_well(shape, kernels, n_hot):
     entries = [entry for entry in report(90, shape, *kernels) if entry["shape"] != "int8"]
@@ -65,6 +66,8 @@ def test_hot_kernels_use_hoppers_tensor_cores_well(shape, kernels, n_hot):
     assert len(hot) == n_hot
     for entry in hot:
         assert entry["wgmma"] and entry["pipelined"] and not entry["serialised"], entry
+        adds_to_keys = entry["kernel"] == "query_tile_kernel" and "DK" not in entry["without"]
+        assert entry["atomics"] == [".v4.f32"] * adds_to_keys, entry
 
 
 @pytest.mark.parametrize("shape", ["dsa", "widest_fp32"])

@@ -1,41 +1,86 @@
-"""`make gpu-check`, through the interpreter; and the files of settings that it leaves."""
+"""`make gpu-check`, through the interpreter."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 from dataclasses import replace
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
-from benchmarks import gpu_check
-from benchmarks.gpu import checks, int8, parts, sweep
+from benchmarks import conversion, gpu_check
+from benchmarks.gpu import checks, int8, parts, training
 from benchmarks.gpu.workload import TINY, Workload
 from sksa_train.ops.int8 import launcher as int8_triton
-from sksa_train.ops.runtime import launch
-from sksa_train.ops.runtime.launch import Settings, default_settings, settings_for
 
 ROOT = Path(__file__).parents[2]
-HEADS = torch.empty(1, 1, 128, dtype=torch.bfloat16)
 
 
-def test_the_whole_script_at_tiny_size(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.gpu_check", "--tiny", "--seconds", "3000", "--output", str(tmp_path)]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+def bare_python(folder):
+    """An environment with the packages that the check may need, their dependencies but for pydantic, and nothing else."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    waiting, seen = ["torch", "triton", "transformers", "safetensors", "einops", "numpy", "pytest"], {"pydantic"}
+    while waiting:
+        if (found := distribution(waiting.pop())).name not in seen:
+            seen.add(found.name)
+            for name in {file.parts[0] for file in found.files} - {
+                "..",
+                "__pycache__",
+                *(x.name for x in packages.iterdir()),
+            }:
+                (packages / name).symlink_to(found.locate_file(name))
+            needs = map(Requirement, found.requires or ())
+            waiting += [x.name for x in needs if not x.marker or x.marker.evaluate({"extra": ""})]
+    return folder / "bin" / "python"
+
+
+def test_the_whole_script_at_tiny_size_from_a_bare_checkout(tmp_path):
+    outside, output = tmp_path / "outside", tmp_path / "output"
+    for name in ("benchmarks", "sksa_train", "tests"):
+        shutil.copytree(ROOT / name, outside / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", outside)
+    before = set(outside.rglob("*"))
+    command = [bare_python(tmp_path / "venv"), "-B", "-m", "benchmarks.gpu_check", "--tiny", "--seconds", "3000"]
+    environment = os.environ | {"HOME": str(outside), "TMPDIR": str(outside), "PYTHONPATH": ""}
+    result = subprocess.run(
+        [*command, "--output", output], cwd=outside, env=environment, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
-    found = json.loads((tmp_path / "interpreter.json").read_text())["parts"]
-    sizes = {"tuning": 12, "attention": 4, "indexer": 7, "step": 2, "sparse_flex": 4, "windowed_flex": 4}
-    assert {name: len(part["rows"]) for name, part in found.items()} == {"tests": 1, "compiling": 2, "int8": 6} | sizes
-    for row in found["attention"]["rows"] + found["sparse_flex"]["rows"]:
-        assert row["ratio"] == pytest.approx(row["baseline_ms"] / row["ms"])
-        assert row["union_factor"] > 1 and 0 < row["error"] < 3e-3
-        assert row["name"] in result.stdout
-    for row in found["int8"]["rows"]:
-        assert row["ratio"] == pytest.approx(row["baseline_ms"] / row["ms"]) and 0 < row["error"] < 3e-3
-    best = {row["name"].split()[1]: Settings(*row["best"]) for row in found["tuning"]["rows"]}
-    assert launch.tuned_settings(tmp_path / "tuned", 90) == best
-    assert best.keys() == default_settings(90).keys()
+    assert set(outside.rglob("*")) == before
+
+    found = {
+        name: part["rows"] for name, part in json.loads((output / "interpreter.json").read_text())["parts"].items()
+    }
+    sizes = {"tests": 2, "compiling": 3, "tuning": 2, "attention": 10, "indexer": 8, "step": 2, "int8": 8, "flex": 3}
+    assert {name: len(rows) for name, rows in found.items()} == sizes | {"demo": 1, "conversion": 1}
+    assert found["demo"][0]["status"] == "skipped" and "pydantic" in found["demo"][0]["reason"]
+    for row in found["attention"] + found["indexer"] + found["flex"] + found["int8"][2:]:
+        assert row["ratio"] == pytest.approx(row["baseline_ms"] / row["ms"]) and row["name"] in result.stdout
+    assert found["attention"][0]["union_factor"] > 1 and found["attention"][0]["error"] > 0
+    assert found["attention"][0]["kernel_ms"]["query_tile_kernel (backward)"] > 0
+    assert "| teacher_kernel " in (output / "interpreter.md").read_text()
+    (stored,) = (output / "tuning").iterdir()
+    assert json.loads(stored.read_text()).items() >= found["tuning"][0]["settings"].items() != set()
+
+
+def test_the_demos_part_trains():
+    ((_, measure),) = training.demo_rows(TINY)
+    assert measure()["last"]["stage"] == "sparse"
+
+
+@pytest.mark.parametrize("ours", [2.1, float("nan")])
+def test_a_conversion_that_leaves_the_twins_losses_fails(ours):
+    assert conversion.worst_gap({"a": (2.02, 2.0), "b": (1.0, 1.0)}) == pytest.approx(0.01)
+    with pytest.raises(AssertionError, match="leave the twins"):
+        conversion.worst_gap({"a": (2.0, 2.0), "b": (ours, 2.0)})
 
 
 @pytest.mark.parametrize(
@@ -75,51 +120,3 @@ def test_wrong_int8_results_are_not_timed(experts, monkeypatch):
     monkeypatch.setattr(int8_triton, "launch", lambda *x, **y: real(*x, **y | ({"N_IN": 8} if "N_IN" in y else {})))
     with pytest.raises(AssertionError, match="wrong results"):
         pair.check(lambda: pair.feed_forward(pair.int8))
-
-
-def write_tuned(folder, monkeypatch, content):
-    (folder / "sm_90.json").write_text(content if isinstance(content, str) else json.dumps(content))
-    monkeypatch.setattr(launch, "TUNED_FOLDER", folder)
-
-
-def tuned(name, *settings):
-    return {"version": 1, "settings": {name: Settings(*settings)._asdict()}}
-
-
-def test_tuned_settings_apply_to_what_was_tuned_alone(tmp_path, monkeypatch):
-    others = [HEADS.float(), HEADS.expand(1, 2, -1).reshape(1, 1, 256)]
-    before = [settings_for("sparse_dq", x) for x in others]
-    write_tuned(tmp_path, monkeypatch, "\ufeff" + json.dumps(tuned("sparse_dq", 64, 32, 4, 2)))
-    assert settings_for("sparse_dq", HEADS) == (64, 32, 4, 2)
-    assert settings_for("teacher", HEADS) == default_settings(90)["teacher"]
-    assert [settings_for("sparse_dq", x) for x in others] == before
-    with launch.recording(80):
-        assert settings_for("sparse_dq", HEADS) == default_settings(80)["sparse_dq"]
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "{",
-        [],
-        {"version": 2, "settings": {}},
-        tuned("unknown", 64, 64, 4, 2),
-        tuned("teacher", 64, 64, 4, 2),
-        tuned("sparse_dq", 128, 256, 8, 2),
-        tuned("sparse_dq", 128.0, 64, 8, 2),
-    ],
-    ids=str,
-)
-def test_unusable_settings_are_refused(content, tmp_path, monkeypatch):
-    write_tuned(tmp_path, monkeypatch, content)
-    with pytest.raises(ValueError, match=r"sm_90\.json holds no usable settings"):
-        settings_for("teacher", HEADS)
-
-
-def test_every_candidate_can_be_stored(tmp_path, monkeypatch):
-    for name, candidates in sweep.CANDIDATES.items():
-        for settings in candidates:
-            folder = tmp_path / f"{name} {settings}"
-            folder.mkdir()
-            write_tuned(folder, monkeypatch, tuned(name, *settings))
-            assert settings_for(name, HEADS) == settings

@@ -12,7 +12,7 @@ from sksa_train.ops.int8 import twin as int8_torch
 from sksa_train.ops.int8.function import int8_kernels_for, quantize_rows
 from sksa_train.ops.runtime.backend import moved
 from tests.ops import reference
-from tests.ops.cases import TOLERANCE, assert_close, skip_interpreted_bf16
+from tests.ops.cases import TOLERANCE, assert_close
 from tests.ops.guards import addresses_checked, poisoned_memory
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -25,7 +25,6 @@ def dtype():
 
 @pytest.fixture
 def kernels(backend, device, dtype, monkeypatch):
-    skip_interpreted_bf16(backend, device, dtype)
     torch.manual_seed(0)
     with poisoned_memory() if device.type == "cpu" else nullcontext(), addresses_checked(monkeypatch):
         yield int8_kernels_for(backend, torch.empty(0, device=device, dtype=dtype))

@@ -5,13 +5,12 @@ from sksa_train.ops import dsa_kl_loss
 from sksa_train.ops.kl.function import indexer_kl
 from sksa_train.ops.visibility import Candidates, Indexer, Teacher
 from tests.ops import reference
-from tests.ops.cases import Case, assert_same_with_gradients, in_fp64, seeds_and_dtypes, skip_interpreted_bf16
+from tests.ops.cases import Case, assert_same_with_gradients, in_fp64, seeds_and_dtypes
 
 
 @seeds_and_dtypes(6)
 @pytest.mark.parametrize("sparse", [False, True])
 def test_loss_and_gradients_match_a_dense_mask(seed, dtype, sparse, backend, device):
-    skip_interpreted_bf16(backend, device, dtype)
     case = Case.draw(seed, device, dtype)
     case.top_k = max(case.top_k, 2)
     query, key, _ = case.attention_inputs()

@@ -7,6 +7,7 @@ import torch
 from triton.runtime import interpreter
 
 from sksa_train.ops.attention.function import attend
+from sksa_train.ops.attention.launcher import TritonAttention
 from sksa_train.ops.int8.function import int8_kernels_for, quantize_rows
 from sksa_train.ops.int8.launcher import product
 from sksa_train.ops.kl.function import indexer_kl
@@ -23,7 +24,7 @@ DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16
 HEADS, DIM, TAIL = 4, 256, 32
 FAR = 2**31 // (HEADS * DIM)  # the first token that an int32 offset cannot reach
 pytestmark = pytest.mark.skipif(
-    torch.cuda.is_available() and torch.cuda.get_device_properties().total_memory < 38 * 2**30,
+    torch.cuda.is_available() and torch.cuda.get_device_properties().total_memory < 70 * 2**30,
     reason="a GPU has to hold these tensors whole",
 )
 
@@ -66,7 +67,7 @@ def assert_attention_is_right(n_rows, visibility, mask):
     query, grad = (ending_in_noise(n_rows, HEADS, DIM) for _ in range(2))
     key, value = (ending_in_noise(FAR + TAIL, HEADS, DIM) for _ in range(2))
     inputs = [x.requires_grad_() for x in (query, key, value)]
-    out = attend(*inputs, visibility, DIM**-0.5, "triton").out
+    out = attend(*inputs, visibility, DIM**-0.5, "triton", deterministic=True).out
     exact = in_fp64(*(x[-TAIL:] for x in inputs))
     expected = reference.attention(*exact, mask)
     expected_gradients = torch.autograd.grad(expected, exact, grad[-TAIL:].cpu().double())
@@ -74,6 +75,16 @@ def assert_attention_is_right(n_rows, visibility, mask):
         (out, *torch.autograd.grad(out, inputs, grad)), (expected, *expected_gradients), strict=True
     ):
         assert_close(got[-TAIL:], wanted, DTYPE)
+
+    # The default backward would clear all of dK and dV, so its kernel is launched on sums that end in zeros.
+    sums = [torch.empty_like(key, dtype=torch.float32) for _ in range(2)]
+    for x in sums:
+        x[-TAIL:] = 0
+    planned, dq = TritonAttention(visibility, query, key), torch.empty_like(query)
+    by_row = (query, *planned.forward(query, key, value, DIM**-0.5), grad, None, dq)
+    planned.launch_query_tiles(planned.settings("backward", key, value), DIM**-0.5, (key, value, *sums), by_row)
+    for got, wanted in zip((dq[-TAIL:], sums[0][-TAIL:] * DIM**-0.5, sums[1][-TAIL:]), expected_gradients, strict=True):
+        assert_close(got, wanted, DTYPE)
 
 
 def test_far_queries_read_far_keys():

@@ -5,7 +5,7 @@ from sksa_train.ops import dsa_indexer
 from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer
 from tests.ops import reference
-from tests.ops.cases import Case, in_fp64, seeds_and_dtypes, skip_interpreted_bf16
+from tests.ops.cases import Case, in_fp64, seeds_and_dtypes
 
 
 def expected_routes(indexer, places, top_k, sinks=0):
@@ -19,7 +19,6 @@ def expected_routes(indexer, places, top_k, sinks=0):
 @seeds_and_dtypes(8)
 def test_routes_match_a_sort(seed, dtype, backend, device):
     """Small integers make every score exact, and many of them equal."""
-    skip_interpreted_bf16(backend, device, dtype)
     case = Case.draw(seed, device, dtype)
     query, key, weight = case.indexer_inputs()
     query, key, weight = query.round(), key.round(), torch.randn_like(weight).mul(2).round()
@@ -46,3 +45,21 @@ def test_equal_or_broken_scores_give_the_lowest_ids(value, backend, device):
     query, weight = torch.ones(1, 90, 2, 16, device=device), torch.full((1, 90, 2), value, device=device)
     indices, *_ = dsa_indexer(query, query[:, :, :1], weight, [90], [90], 4, backend=backend)
     assert indices[3:, 0].tolist() == [[0, 1, 2, 3]] * 87
+
+
+@pytest.mark.parametrize("pattern", ["rising", "falling", "periodic", "two values"])
+def test_scores_that_defeat_the_lanes_bound(pattern, backend, device):
+    """With a period of the lanes, or many ties, more scores pass the bound than registers hold."""
+    place = torch.arange(700.0)
+    by_pattern = {
+        "rising": place,
+        "falling": 700 - place,
+        "periodic": place % 64 * 16 + place // 64,
+        "two values": place % 3 > 0,
+    }
+    key = by_pattern[pattern].float()[:, None].to(device)
+    indexer = Indexer(torch.ones(4, 1, 1, device=device), key, torch.tensor([[1.0], [-1], [1], [-1]], device=device))
+    places = [(3, 696), (21, 500), (0, 20), (37, 650)]
+    origin, last = torch.tensor(places, dtype=torch.int32, device=device).T
+    routes = select_routes(indexer, Candidates(origin, last + 1), 20, 1, backend)
+    assert routes.tolist() == expected_routes(indexer, places, 20, 1)

@@ -7,9 +7,10 @@ import torch
 
 from sksa_train.ops import dsa_indexer, dsa_kl_loss, sparse_attention
 from sksa_train.ops.plan import launcher as plan_triton
+from sksa_train.ops.plan import tiles
 from sksa_train.ops.plan import twin as plan
 from sksa_train.ops.runtime import launch
-from sksa_train.ops.runtime.launch import Settings, trying
+from sksa_train.ops.runtime.settings import TWO_PASSES, Settings, assuming, trying
 from sksa_train.ops.visibility import Candidates, Selection
 from tests.ops import reference
 from tests.ops.cases import Case, assert_same_with_gradients, in_fp64
@@ -21,12 +22,11 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 @pytest.fixture
 def launches(monkeypatch):
-    monkeypatch.setattr(plan, "_CPU_SCRATCH", 1024)
-    monkeypatch.setattr(plan, "_GPU_SCRATCH", 1024)
+    monkeypatch.setattr(tiles, "_CPU_SCRATCH", 1024)
+    monkeypatch.setattr(tiles, "_GPU_SCRATCH", 1024)
     monkeypatch.setattr(plan_triton, "_SCAN", 64)
     monkeypatch.setattr(launch, "_PROGRAMS", 2)
-    untuned = trying(launch.default_settings(launch.architecture(DEVICE)))
-    with untuned, poisoned_memory(), addresses_checked(monkeypatch) as recorded:
+    with poisoned_memory(), addresses_checked(monkeypatch) as recorded:
         yield recorded
 
 
@@ -42,13 +42,15 @@ def long_case(dtype, heads=2):
 
 
 @pytest.mark.parametrize(("block_size", "heads", "dtype"), [(1, 1, torch.float16), (4, 3, torch.float32)], ids=str)
-def test_attention(block_size, heads, dtype, launches):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_attention(block_size, heads, dtype, deterministic, launches):
     case = long_case(dtype, heads)
     inputs, indices = case.attention_inputs(), case.indices(block_size)
-    out = sparse_attention(*inputs, indices, *case.lengths, block_size, 9, backend="triton")
+    out = sparse_attention(*inputs, indices, *case.lengths, block_size, 9, None, "triton", deterministic)
     exact, mask = in_fp64(*inputs), reference.visible(case.query_lengths, case.key_lengths, indices, block_size, 9)
     assert_same_with_gradients(out, inputs, reference.attention(*exact, mask), exact, dtype)
-    assert counted(launches)["query_tile_kernel"] >= 4 and counted(launches)["transpose_kernel"] >= 2
+    assert counted(launches)["query_tile_kernel"] >= 4
+    assert counted(launches)["transpose_kernel"] >= 2 if deterministic else "key_tile_kernel" not in counted(launches)
 
 
 def test_selection(launches):
@@ -71,14 +73,16 @@ def test_kl(sparse, launches, monkeypatch):
     target = reference.probabilities(*in_fp64(query, key), mask).mean(0)
     expected = reference.row_kl(target, reference.index_scores(exact[0], exact[1][:, 0], exact[2]), mask).mean()
     assert_same_with_gradients(loss, inputs, expected, exact, torch.float16)
-    assert [x.grid[2] for x in launches if x.kernel.__name__ == "index_dq_kernel"] == [1 + sparse] * 3
+    shares = [x.grid[2] for x in launches if x.kernel.__name__ == "index_dq_kernel"]
+    assert len(shares) == 3 and max(shares) == 1 + sparse
 
 
-def test_other_tile_sizes_give_the_same_attention(launches):
+@pytest.mark.parametrize("backward", [Settings(128, 32, 4, 2), TWO_PASSES])
+def test_other_tile_sizes_give_the_same_attention(backward, launches):
     case = long_case(torch.float16, heads=1)
     inputs, indices = case.attention_inputs(), case.indices(2)
     wide, narrow = Settings(64, 128, 4, 2), Settings(128, 32, 4, 2)
-    with trying({"sparse_forward": wide, "sparse_dq": narrow, "sparse_dkv": wide}):
+    with trying({"sparse_forward": wide, "sparse_backward": backward, "sparse_dq": narrow, "sparse_dkv": wide}):
         out = sparse_attention(*inputs, indices, *case.lengths, 2, backend="triton")
         exact, mask = in_fp64(*inputs), reference.visible(case.query_lengths, case.key_lengths, indices, 2)
         assert_same_with_gradients(out, inputs, reference.attention(*exact, mask), exact, torch.float16)
@@ -86,6 +90,15 @@ def test_other_tile_sizes_give_the_same_attention(launches):
         (64, 128),
         (128, 32),
     }
+
+
+def test_the_settings_of_gpus_without_warp_groups(launches):
+    case = long_case(torch.bfloat16)
+    inputs, indices = case.attention_inputs(), case.indices(4)
+    with assuming(80):
+        out = sparse_attention(*inputs, indices, *case.lengths, 4, 9, backend="triton")
+        exact, mask = in_fp64(*inputs), reference.visible(case.query_lengths, case.key_lengths, indices, 4, 9)
+        assert_same_with_gradients(out, inputs, reference.attention(*exact, mask), exact, torch.bfloat16)
 
 
 def test_the_plan_is_its_twins(launches):

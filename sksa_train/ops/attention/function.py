@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sksa_train.ops.runtime.backend import kernels_for
+from sksa_train.ops.runtime.backend import is_repeatable, kernels_for
 from sksa_train.ops.visibility import Visibility
 
 # Keys held elsewhere arrive in this many groups of heads, each while the last is computed.
@@ -16,7 +16,7 @@ _HEAD_GROUPS = 4
 
 
 class Attended(NamedTuple):
-    out: Tensor  # [N, H, d]; zero for a row that sees no key
+    out: Tensor  # [N, H, dv]; zero for a row that sees no key
     lse: Tensor  # [N, H] fp32, without gradient; -inf for a row that sees no key
 
 
@@ -42,12 +42,13 @@ def attend(
     exchange: Exchange | None = None,
     known: Attended | None = None,
 ) -> Attended:
-    """Attention of query [N, H, d] over key and value [Nk, Hkv, d].
+    """Attention of query [N, H, d] over key [Nk, Hkv, d] and value [Nk, Hkv, dv].
 
     With an `exchange`, `visibility` refers to the fetched keys, which backward fetches again
     instead of keeping. `known` is this call's earlier result, so that recompute can skip the work.
     """
-    return Attended(*_Attention.apply(query, key, value, visibility, scale, backend, exchange, known))
+    plan = _planner(visibility, backend, deterministic, query)
+    return Attended(*_Attention.apply(query, key, value, plan, scale, exchange, known))
 
 
 @torch.no_grad()
@@ -55,17 +56,30 @@ def log_sum_exp(
     query: Tensor, key: Tensor, visibility: Visibility, scale: float, backend: str = "auto", deterministic: bool = False
 ) -> Tensor:
     """The `lse` of `attend`, without the work on values."""
-    return attend(query, key, key, visibility, scale, backend, deterministic).lse
+    plan = _planner(visibility, backend, deterministic, query)
+    return plan(query, key).forward(query, key, None, scale)[1] if len(query) and len(key) else _sees_nothing(query)
+
+
+def _planner(visibility: Visibility, backend: str, deterministic: bool, like: Tensor) -> Callable[..., Any]:
+    """From a query and a key to the backend's plan, which then serves every group of heads."""
+    attention, deterministic = kernels_for(backend, like).attention, is_repeatable(deterministic)
+    return lambda query, key: attention(visibility, query, key, deterministic)
+
+
+def _sees_nothing(query: Tensor) -> Tensor:
+    return query.new_full(query.shape[:2], -torch.inf, dtype=torch.float32)
 
 
 def has_vendor_kernel(inputs: tuple[Tensor, ...], backend: str, deterministic: bool) -> bool:
     """Whether `attend_causally` runs these in linear memory, and repeatably if that is asked for."""
-    query = inputs[0]
+    query, _, value = inputs
+    if value.shape[2] != query.shape[2]:
+        return False
     if query.is_cpu:
         return backend != "triton"
     adds_atomically = any(x.requires_grad for x in inputs)
     supported = query.is_cuda and query.element_size() == 2 and query.shape[2] % 8 == 0
-    return backend == "auto" and supported and not (deterministic and adds_atomically)
+    return backend == "auto" and supported and not (is_repeatable(deterministic) and adds_atomically)
 
 
 def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -106,23 +120,21 @@ class _Attention(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        visibility: Visibility,
+        plan: Callable[..., Any],
         scale: float,
-        backend: str,
         exchange: Exchange | None,
         known: Attended | None,
     ) -> tuple[Tensor, Tensor]:
-        ctx.attention = kernels_for(backend, query).attention
-        ctx.visibility, ctx.scale, ctx.exchange = visibility, scale, exchange
+        ctx.plan, ctx.scale, ctx.exchange = plan, scale, exchange
         if known is None:
             planned, outs, lses = None, [], []
             for heads, k, v in _head_groups(query, key, value, exchange):
                 q = query[:, heads]
                 if len(q) and len(k):
-                    planned = planned or ctx.attention(visibility, q, k)
+                    planned = planned or plan(q, k)
                     out, lse = planned.forward(q, k, v, scale)
                 else:
-                    out, lse = torch.zeros_like(q), q.new_full(q.shape[:2], -torch.inf).float()
+                    out, lse = q.new_zeros(*q.shape[:2], v.shape[2]), _sees_nothing(q)
                 outs.append(out)
                 lses.append(lse)
             out, lse = _join_heads(outs), _join_heads(lses)
@@ -144,7 +156,7 @@ class _Attention(torch.autograd.Function):
         for heads, k, v in _head_groups(query, key, value, exchange):
             q = query[:, heads]
             if len(q) and len(k):
-                planned = planned or ctx.attention(ctx.visibility, q, k)
+                planned = planned or ctx.plan(q, k)
                 results = (x[:, heads] for x in (out, lse, grad))
                 dq, *dkv = planned.backward(q, k, v, *results, ctx.scale)
             else:
@@ -156,4 +168,4 @@ class _Attention(torch.autograd.Function):
                 dkvs += [wait() for wait in returning]
                 returning = [exchange.start_return(x) for x in dkv]
         dkvs += [wait() for wait in returning]
-        return _join_heads(dqs), _join_heads(dkvs[::2]), _join_heads(dkvs[1::2]), *[None] * 5
+        return _join_heads(dqs), _join_heads(dkvs[::2]), _join_heads(dkvs[1::2]), *[None] * 4

@@ -1,7 +1,6 @@
 """Launching the Triton attention kernels."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,50 +8,58 @@ from torch import Tensor
 
 from sksa_train.ops.attention.kernels import key_tile_kernel, query_tile_kernel
 from sksa_train.ops.plan.launcher import (
+    NEAR_KEYS,
     block_readers,
+    near_blocks,
     planned_slabs,
     route_bits,
     span_readers,
-    union_capacity,
     word_dtype,
 )
-from sksa_train.ops.plan.twin import ceil_div
-from sksa_train.ops.runtime.launch import Settings, launch, padded_dim, settings_for
+from sksa_train.ops.plan.tiles import ceil_div
+from sksa_train.ops.runtime.launch import launch
+from sksa_train.ops.runtime.settings import TWO_PASSES, Settings, architecture, padded_dim, settings_for
 from sksa_train.ops.visibility import Visibility
 
 _QueryPlan = tuple[slice, Tensor | None, Tensor | None, Tensor | None]
 
 
-def _options(settings: Settings) -> dict[str, int]:
-    # A gather loads its indices first, so it needs twice the stages to fetch as far ahead.
-    return settings.options | {"GATHER_STAGES": 2 * settings.stages - 1}
-
-
 class TritonAttention:
-    def __init__(self, visibility: Visibility, query: Tensor, key: Tensor) -> None:
-        self.selection, self.n_keys = visibility.selection, len(key)
-        n_spans = visibility.spans.shape[1]
-        self.spans = visibility.spans.contiguous() if n_spans else None
+    def __init__(self, visibility: Visibility, query: Tensor, key: Tensor, deterministic: bool = False) -> None:
+        self.selection, self.n_keys, self.deterministic = visibility.selection, len(key), deterministic
+        self.n_spans = visibility.spans.shape[1]
+        self.spans = visibility.spans.contiguous() if self.n_spans else None
         self.span_bias = visibility.span_bias
         self.block_size = self.selection.candidates.block_size if self.selection else 1
-        kind = "sparse" if self.selection else "span"
-        self.settings = {name: settings_for(f"{kind}_{name}", query) for name in ("forward", "dq", "dkv")}
-        if self.selection:  # a row's choices in one step are the bits of one word
-            widest = 64 * self.block_size
-            self.settings = {name: x._replace(columns=min(x.columns, widest)) for name, x in self.settings.items()}
-        heads, dim = query.shape[1:]
-        if len(query) * max(heads, 2 * n_spans) >= 2**31:
+        has_window = self.selection and self.n_spans == 1 and self.span_bias is None
+        self.window = visibility.spans[:, 0] if has_window else None
+        heads = query.shape[1]
+        if len(query) * max(heads, 2 * self.n_spans) >= 2**31:
             raise ValueError(f"{len(query)} tokens of {heads} heads are too many for one GPU; the limit is 2^31 rows")
         self.group = heads // key.shape[1]
-        self.shapes: dict[str, Any] = {
-            "HEADS": heads,
-            "KV_HEADS": key.shape[1],
-            "DIM": dim,
-            "PADDED": padded_dim(dim),
-            "SPANS": n_spans,
-            "BLOCK": self.block_size,
-        }
+        # Kept for the next group of heads.
         self._whole_plans: dict[Settings, _QueryPlan] = {}
+        self._key_plan: tuple[Tensor | None, ...] = ()
+
+    def settings(self, name: str, key: Tensor, value: Tensor) -> Settings:
+        kind, variant = "sparse" if self.selection else "span", (self.group, self.block_size, self.n_spans)
+        settings = settings_for(f"{kind}_{name}", key, value, variant=variant, deterministic=self.deterministic)
+        # A row's choices in one step are the bits of one word.
+        return settings._replace(columns=min(settings.columns, 64 * self.block_size)) if self.selection else settings
+
+    def _options(self, settings: Settings, key: Tensor, value: Tensor) -> dict[str, int]:
+        return settings.options | {
+            "HEADS": key.shape[1] * self.group,
+            "KV_HEADS": key.shape[1],
+            "DIM": key.shape[2],
+            "PADDED": padded_dim(key.shape[2]),
+            "V_DIM": value.shape[2],
+            "V_PADDED": padded_dim(value.shape[2]),
+            "SPANS": self.n_spans,
+            "BLOCK": self.block_size,
+            # A gather loads its indices first, so it needs twice the stages to fetch as far ahead.
+            "GATHER_STAGES": 2 * settings.stages - 1,
+        }
 
     def tile_shape(self, settings: Settings) -> tuple[int, int]:
         """The tokens and the heads that make up a program's rows."""
@@ -69,16 +76,16 @@ class TritonAttention:
             routes, candidates = self.selection
             tile, n_blocks = self.tile_shape(settings)[0], ceil_div(self.n_keys, self.block_size)
             per_word = settings.columns // self.block_size
-            words = union_capacity(n_blocks, tile, routes) // per_word * tile
-            for slab in planned_slabs(candidates, routes, tile, n_blocks, words * word_dtype(per_word).itemsize // 4):
+            slot_cost = tile * word_dtype(per_word).itemsize / 4 / per_word
+            near = None if self.window is None else near_blocks(self.window, tile, self.block_size)
+            for slab in planned_slabs(candidates, routes, tile, n_blocks, slot_cost, near=near):
                 plan = (slab.rows, slab.blocks, slab.counts, route_bits(slab, per_word))
                 if slab.rows.start == 0 and slab.rows.stop >= len(routes):
-                    self._whole_plans[settings] = plan  # for the next group of heads
+                    self._whole_plans[settings] = plan
                 yield plan
 
-    @cached_property
-    def key_plan(self) -> tuple[Tensor | None, ...]:
-        columns = self.settings["dkv"].columns
+    def key_plan(self, columns: int) -> tuple[Tensor | None, ...]:
+        """The rows that read each tile of keys: through spans, an order for the tiles, and through routes."""
         n_tiles = ceil_div(self.n_keys, columns)
         by_span = None if self.spans is None else span_readers(self.spans, n_tiles, columns)
         if self.selection:
@@ -87,8 +94,9 @@ class TritonAttention:
         order = None if by_span is None else by_span.diff().sum((1, 2)).argsort(descending=True, stable=True).int()
         return by_span, order, None, None, None
 
-    def _launch_query_tiles(self, name: str, key: Tensor, value: Tensor, scale: float, *by_row: Any) -> None:
-        settings = self.settings[name]
+    def launch_query_tiles(self, settings: Settings, scale: float, by_key: Any, by_row: Any) -> None:
+        """`by_key` is the kernel's K, V, DK and DV, and `by_row` its Q, Out, Lse, Grad, Delta and DQ."""
+        key, value = by_key[:2]
         tile, tile_heads = self.tile_shape(settings)
         for rows, unions, counts, bits in self.query_plans(settings):
             query, *others = (None if x is None else x[rows] for x in (*by_row, self.spans))
@@ -96,34 +104,45 @@ class TritonAttention:
             launch(
                 query_tile_kernel,
                 (ceil_div(len(query), tile), query.shape[1] // tile_heads),
-                *(query, key, value, *others, self.span_bias, unions, counts, bits),
+                *(query, *by_key, *others, self.span_bias, unions, counts, bits),
                 *(len(query), 0 if unions is None else unions.shape[1], scale),
-                **self.shapes,
-                **_options(settings),
+                **self._options(settings, key, key if value is None else value),
+                NEAR=0 if self.window is None else NEAR_KEYS,
+                TRANSPOSED=architecture(key.device) // 10 in (9, 10),
                 TILE=tile,
                 TILE_HEADS=tile_heads,
             )
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        query, key, value = (x.contiguous() for x in (query, key, value))
-        out, lse = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
-        self._launch_query_tiles("forward", key, value, scale, query, out, lse, None, None, None)
+    def forward(self, query: Tensor, key: Tensor, value: Tensor | None, scale: float) -> tuple[Tensor | None, Tensor]:
+        """The output, if there are values, and the log-sum-exp."""
+        query, key, value = query.contiguous(), key.contiguous(), None if value is None else value.contiguous()
+        lse = query.new_empty(query.shape[:2], dtype=torch.float32)
+        out = None if value is None else query.new_empty(*lse.shape, value.shape[2])
+        settings = self.settings("forward", key, key if value is None else value)
+        self.launch_query_tiles(settings, scale, (key, value, None, None), (query, out, lse, None, None, None))
         return out, lse
 
     def backward(
         self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, grad: Tensor, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value, out, lse, grad = (x.contiguous() for x in (query, key, value, out, lse, grad))
-        dq, dk, dv, delta = map(torch.empty_like, (query, key, value, lse))
-        self._launch_query_tiles("dq", key, value, scale, query, out, lse, grad, delta, dq)
-        settings, reader_ends = self.settings["dkv"], self.key_plan[2]
-        n_tiles = ceil_div(len(key), settings.columns)
+        dq, settings = torch.empty_like(query), self.settings("backward", key, value)
+        if settings != TWO_PASSES:
+            dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (key, value))
+            self.launch_query_tiles(settings, scale, (key, value, dk, dv), (query, out, lse, grad, None, dq))
+            return dq, torch.mul(dk, scale, out=torch.empty_like(key)), dv.to(value.dtype)
+
+        dk, dv, delta = map(torch.empty_like, (key, value, lse))
+        by_row = (query, out, lse, grad, delta, dq)
+        self.launch_query_tiles(self.settings("dq", key, value), scale, (key, value, None, None), by_row)
+        settings = self.settings("dkv", key, value)
+        self._key_plan = self._key_plan or self.key_plan(settings.columns)
+        n_tiles, reader_ends = ceil_div(len(key), settings.columns), self._key_plan[2]
         launch(
             key_tile_kernel,
             (n_tiles * key.shape[1],),
-            *(query, key, value, lse, grad, delta, dk, dv, self.spans, self.span_bias, *self.key_plan),
+            *(query, key, value, lse, grad, delta, dk, dv, self.spans, self.span_bias, *self._key_plan),
             *(len(key), 0 if reader_ends is None else (len(reader_ends) - 1) // n_tiles, scale),
-            **self.shapes,
-            **_options(settings),
+            **self._options(settings, key, value),
         )
         return dq, dk, dv

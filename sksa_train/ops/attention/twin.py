@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from sksa_train.ops.plan.twin import ceil_div, selected_unions, tile_batches, tile_hull, tiled
+from sksa_train.ops.attention.causal_runs import causal_runs, flash, flash_backward
+from sksa_train.ops.plan.gathering import exact, gather, slot_mask
+from sksa_train.ops.plan.tiles import ceil_div, tile_batches, tile_hull, tiled
+from sksa_train.ops.plan.twin import selected_unions
 from sksa_train.ops.visibility import Visibility
 
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 # Elements of gathered keys, or of their mask, per call: enough to share among threads, few enough to stay in cache.
 _BATCH_ELEMENTS = 2**21
 
@@ -19,29 +21,24 @@ def selection_tile(group: int) -> int:
     return 32 if group == 1 else 16 if group < 8 else 8
 
 
-def exact(x: Tensor) -> Tensor:
-    """At least fp32."""
-    return x if x.dtype == torch.float64 else x.float()
-
-
-def gather(x: Tensor, index: Tensor) -> Tensor:
-    """x[index], in at least fp32."""
-    return exact(x.index_select(0, index.flatten()).unflatten(0, index.shape))
-
-
-def slot_mask(slots: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """[..., K] slots -> [..., width] additive mask."""
-    mask = torch.full((*slots.shape[:-1], width + 1), -torch.inf, dtype=dtype)
-    return mask.scatter_(-1, slots.long() + 1, 0.0)[..., 1:]
+def _equally_wide(*tensors: Tensor) -> list[Tensor]:
+    """The flash operator takes one head size. Zeros change no product."""
+    width = max(x.shape[2] for x in tensors)
+    return [x if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])) for x in tensors]
 
 
 class TorchAttention:
-    def __init__(self, visibility: Visibility, query: Tensor, key: Tensor) -> None:
+    def __init__(self, visibility: Visibility, query: Tensor, key: Tensor, deterministic: bool = True) -> None:
         self.n_rows, self.n_keys = len(query), len(key)
         self.kv_heads, self.group = key.shape[1], query.shape[1] // key.shape[1]
         self.dtype = torch.promote_types(query.dtype, torch.float32)
-        lo, hi = visibility.spans.unbind(-1)
+        lo, hi = visibility.spans.clone().unbind(-1)
+        self.runs = causal_runs(visibility)
+        for run in self.runs:
+            hi[run.rows] = lo[run.rows]  # the tiles leave these rows alone
         selection = visibility.selection
+        if selection is not None and not selection.candidates.counts.any():
+            selection = None
         if selection is None:
             seen = int((hi - lo).sum()) // self.n_rows
             tile = 32 if seen < 512 else 64 if seen < 2048 else 256
@@ -63,8 +60,6 @@ class TorchAttention:
         """Rows, the keys [tiles, U] that they read, and the mask [tiles, 1, tile * group, U]."""
         for part in tile_batches(self.widths.sum(1).tolist(), self.budget):
             widths = self.widths[part].amax(0).tolist()
-            if not any(widths):
-                continue
             mask = torch.empty(part.stop - part.start, self.tile, self.group, sum(widths), dtype=self.dtype)
             masks, keys = mask.split(widths, -1), []
             for span, bias in enumerate(self.bias):
@@ -90,30 +85,39 @@ class TorchAttention:
         x = x.unflatten(2, (self.tile, self.group)).transpose(1, 2).flatten(0, 1)
         into.unflatten(1, (self.kv_heads, self.group)).copy_(x[: len(into)])
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+        value = key if value is None else value
+        v_dim, (query, key, value) = value.shape[2], _equally_wide(query, key, value)
         out = query.new_zeros(query.shape)
         lse = query.new_zeros(query.shape[:2], dtype=self.dtype)
         for rows, keys, mask in self._batches():
             k, v = gather(key, keys).transpose(1, 2), gather(value, keys).transpose(1, 2)
-            tile_out, tile_lse = _flash(self._fold(query[rows]), k, v, attn_mask=mask, scale=scale)
+            tile_out, tile_lse = flash(self._fold(query[rows]), k, v, attn_mask=mask, scale=scale)
             self._unfold(tile_out, out[rows])
             self._unfold(tile_lse, lse[rows])
         # The flash operator reports 0 for a row that sees nothing.
         sees = (self.hi > self.lo).any(-1)
         if self.unions is not None and self.unions.slots is not None:
             sees |= (self.unions.slots >= 0).any(-1)
-        return out, lse.masked_fill_(~sees.flatten()[: self.n_rows, None], -torch.inf)
+        lse.masked_fill_(~sees.flatten()[: self.n_rows, None], -torch.inf)
+        for run in self.runs:
+            out[run.rows], lse[run.rows] = run.forward(query, key, value, scale)
+        return out[..., :v_dim].contiguous(), lse
 
     def backward(
         self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, grad: Tensor, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
+        dim, v_dim = key.shape[2], value.shape[2]
+        query, key, value, out, grad = _equally_wide(query, key, value, out, grad)
         dq = query.new_zeros(query.shape)
         dk, dv = (key.new_zeros(key.shape, dtype=self.dtype) for _ in range(2))
         for rows, keys, mask in self._batches():
             k, v = gather(key, keys).transpose(1, 2), gather(value, keys).transpose(1, 2)
             g, q, o, row_lse = (self._fold(x[rows]) for x in (grad, query, out, lse))
-            tile_dq, *tile_dkv = _flash_backward(g, q, k, v, o, row_lse, 0.0, False, attn_mask=mask, scale=scale)
+            tile_dq, *tile_dkv = flash_backward(g, q, k, v, o, row_lse, 0.0, False, attn_mask=mask, scale=scale)
             self._unfold(tile_dq, dq[rows])
             for total, part in zip((dk, dv), tile_dkv, strict=True):
                 total.flatten(1).index_add_(0, keys.flatten(), part.transpose(1, 2).flatten(0, 1).flatten(1))
-        return dq, dk.to(key.dtype), dv.to(value.dtype)
+        for run in self.runs:
+            run.backward((query, key, value, out, lse, grad), (dq, dk, dv), scale)
+        return dq[..., :dim], dk[..., :dim].to(key.dtype), dv[..., :v_dim].to(value.dtype)

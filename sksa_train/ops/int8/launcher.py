@@ -15,8 +15,9 @@ from sksa_train.ops.int8.kernels import (
     weighted_sum_kernel,
 )
 from sksa_train.ops.int8.twin import Rounded
-from sksa_train.ops.plan.twin import ceil_div
-from sksa_train.ops.runtime.launch import Settings, chosen_settings, launch, padded_dim
+from sksa_train.ops.plan.tiles import ceil_div
+from sksa_train.ops.runtime.launch import launch
+from sksa_train.ops.runtime.settings import Settings, padded_dim, settings_for
 
 _LANES = 4096  # per program, where a row is no longer than that
 
@@ -50,13 +51,13 @@ def swiglu_and_quantize(gate: Tensor, up: Tensor) -> Rounded:
     return _rounded_by(swiglu_quantize_kernel, gate.contiguous(), up.contiguous(), SPACING=1)
 
 
-def _product_tile(n_rows: int, n_experts: int, device: torch.device) -> tuple[Settings, int]:
+def _product_tile(n_rows: int, n_experts: int, values: Tensor) -> tuple[Settings, int]:
     """And its terms per step. With few rows, large tiles would leave most of the GPU idle."""
     if n_rows <= 32 * n_experts:
         return Settings(16, 32, 4, 4), 256
     if n_rows <= 512:
         return Settings(64, 64, 4, 4), 128
-    return chosen_settings("int8_experts" if n_experts > 1 else "int8_product", device), 128
+    return settings_for("int8_experts" if n_experts > 1 else "int8_product", values), 128
 
 
 def product(
@@ -68,7 +69,7 @@ def product(
     out = x[0].new_empty(n_rows, n_out, dtype=dtype)
     if not n_rows:
         return out
-    settings, depth = _product_tile(n_rows, n_experts, out.device)
+    settings, depth = _product_tile(n_rows, n_experts, x[0])
     # Each expert may leave one tile partly filled.
     most_tiles = min(n_rows, ceil_div(n_rows, settings.rows) + n_experts - 1)
     launch(

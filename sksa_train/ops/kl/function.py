@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sksa_train.ops.precomputed import LossWithGradients
-from sksa_train.ops.runtime.backend import kernels_for
+from sksa_train.ops.runtime.backend import is_repeatable, kernels_for
 from sksa_train.ops.visibility import Candidates, Indexer, Teacher
 
 
@@ -25,5 +25,5 @@ def indexer_kl(
     if not len(indexer.query) or not len(indexer.key):
         zero = indexer.query.new_zeros((), dtype=torch.float32)
         return LossWithGradients(zero, tuple(map(torch.zeros_like, indexer)))
-    loss, *gradients = kernels.kl_and_gradients(teacher, indexer, candidates, routes)
+    loss, *gradients = kernels.kl_and_gradients(teacher, indexer, candidates, routes, is_repeatable(deterministic))
     return LossWithGradients(loss, tuple(gradients))

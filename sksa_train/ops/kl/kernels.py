@@ -19,6 +19,7 @@ def teacher_kernel(
 ):  # fmt: skip
     """Attention probabilities summed over heads, then pooled per block. Nothing is masked."""
     SLOTS: tl.constexpr = COLUMNS // BLOCK
+    GROUP: tl.constexpr = HEADS // KV_HEADS
     tile = tl.program_id(1).to(tl.int64)
     count = tl.load(Counts + tile)
     for first in range(tl.program_id(0) * SLOTS, count, tl.num_programs(0) * SLOTS):
@@ -26,11 +27,13 @@ def teacher_kernel(
         live = token < n_rows
         keys, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, BLOCK)
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for head in range(HEADS):
-            q = load_rows(Q, token * HEADS + head, live, DIM, PADDED)
-            k = load_rows(K, keys.to(tl.int64) * KV_HEADS + head // (HEADS // KV_HEADS), exists, DIM, PADDED)
-            lse = tl.load(Lse + token * HEADS + head, mask=live, other=0.0) * LOG2_E
-            total += tl.exp2(dot(q, tl.trans(k)) * (scale * LOG2_E) - lse[:, None])
+        for kv_head in tl.range(KV_HEADS, disable_licm=GROUP > 1):
+            k = load_rows(K, keys.to(tl.int64) * KV_HEADS + kv_head, exists, DIM, PADDED)
+            for member in range(GROUP):
+                rows = token * HEADS + kv_head * GROUP + member
+                q = load_rows(Q, rows, live, DIM, PADDED)
+                lse = tl.load(Lse + rows, mask=live, other=0.0) * LOG2_E
+                total += tl.exp2(dot(q, tl.trans(k)) * (scale * LOG2_E) - lse[:, None])
         by_block = tl.reshape(total, [ROWS, SLOTS, BLOCK])
         pooled = tl.max(by_block, 2) if POOL_MAX else tl.sum(by_block, 2)
         slot = first + tl.arange(0, SLOTS)

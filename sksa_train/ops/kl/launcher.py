@@ -11,14 +11,15 @@ from sksa_train.ops.kl.kernels import (
     sum_partials_kernel,
     teacher_kernel,
 )
-from sksa_train.ops.plan.launcher import Slab, candidate_offsets, planned_slabs, route_slots, union_capacity
-from sksa_train.ops.plan.twin import ceil_div
-from sksa_train.ops.runtime.launch import Settings, launch, padded_dim, programs_per_tile, settings_for
+from sksa_train.ops.plan.launcher import Slab, candidate_offsets, planned_slabs, route_slots
+from sksa_train.ops.plan.tiles import ceil_div
+from sksa_train.ops.runtime.launch import launch, programs_per_tile
+from sksa_train.ops.runtime.settings import Settings, padded_dim, settings_for
 from sksa_train.ops.select.launcher import index_scores, index_shapes, prepared
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 
 
-def _own_lse(teacher: Teacher, candidates: Candidates, routes: Tensor | None) -> Tensor:
+def _own_lse(teacher: Teacher, candidates: Candidates, routes: Tensor | None, deterministic: bool) -> Tensor:
     origin, count, size, _ = candidates
     spans = torch.stack([origin * size, (origin + count) * size], 1)[:, None]
     if routes is None:
@@ -26,7 +27,7 @@ def _own_lse(teacher: Teacher, candidates: Candidates, routes: Tensor | None) ->
     else:
         visibility = Visibility(spans[:, :0], selection=Selection(routes, candidates))
     query, key = teacher.query, teacher.key
-    return TritonAttention(visibility, query, key).forward(query, key, key, teacher.scale)[1]
+    return TritonAttention(visibility, query, key, deterministic).forward(query, key, None, teacher.scale)[1]
 
 
 def _pooled_teacher(teacher: Teacher, slab: Slab, block_size: int, settings: Settings) -> Tensor:
@@ -113,14 +114,16 @@ def _add_key_gradient(indexer: Indexer, slab: Slab, d_scores: Tensor, d_key: Ten
 
 
 def kl_and_gradients(
-    teacher: Teacher, indexer: Indexer, candidates: Candidates, routes: Tensor | None
+    teacher: Teacher, indexer: Indexer, candidates: Candidates, routes: Tensor | None, deterministic: bool
 ) -> tuple[Tensor, ...]:
-    lse = _own_lse(teacher, candidates, routes) if teacher.lse is None else teacher.lse
+    lse = _own_lse(teacher, candidates, routes, deterministic) if teacher.lse is None else teacher.lse
     teacher = teacher._replace(key=teacher.key.contiguous(), lse=lse)
     indexer = prepared(indexer)
     (n_rows, heads, dim), n_blocks = indexer.query.shape, len(indexer.key)
+    variant = (teacher.query.shape[1] // teacher.key.shape[1], heads, candidates.block_size)
     for_teacher, for_scores, for_dq, for_dk = (
-        settings_for(name, teacher.query, indexer.query) for name in ("teacher", "index_scores", "index_dq", "index_dk")
+        settings_for(name, teacher.query, indexer.query, variant=variant, deterministic=deterministic)
+        for name in ("teacher", "index_scores", "index_dq", "index_dk")
     )
     tile = for_scores.rows
     losses = indexer.weight.new_empty(n_rows)
@@ -129,8 +132,7 @@ def kl_and_gradients(
     ranges = (candidate_offsets(candidates, tile), candidates.counts.contiguous())
 
     per_row = max(1024, heads * dim, 0 if routes is None else routes.shape[1])
-    scratch = max(union_capacity(n_blocks, tile, routes) * max(tile, dim), tile * per_row)
-    for slab in planned_slabs(candidates, routes, tile, n_blocks, scratch):
+    for slab in planned_slabs(candidates, routes, tile, n_blocks, max(tile, dim), tile * per_row):
         d_scores = _row_kl(
             _pooled_teacher(teacher, slab, candidates.block_size, for_teacher),
             index_scores(indexer, slab, for_scores),

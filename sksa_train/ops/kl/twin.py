@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention.twin import exact, gather, slot_mask
 from sksa_train.ops.matmul import matmul_nt, matmul_tn
-from sksa_train.ops.plan.twin import candidate_hull, round_up, selected_unions, tile_batches, tiled
+from sksa_train.ops.plan.gathering import exact, gather, slot_mask
+from sksa_train.ops.plan.tiles import candidate_hull, round_up, tile_batches, tiled
+from sksa_train.ops.plan.twin import selected_unions
 from sksa_train.ops.select.twin import head_scores, merge_heads
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher
 
@@ -66,7 +67,7 @@ def pooled_teacher(teacher: Teacher, rows: slice, blocks: Tensor, mask: Tensor, 
 
 @torch.autocast("cpu", enabled=False)
 def kl_and_gradients(
-    teacher: Teacher, indexer: Indexer, candidates: Candidates, routes: Tensor | None
+    teacher: Teacher, indexer: Indexer, candidates: Candidates, routes: Tensor | None, deterministic: bool
 ) -> tuple[Tensor, ...]:
     dtype = torch.promote_types(indexer.query.dtype, torch.float32)
     loss = torch.zeros((), dtype=torch.float64)

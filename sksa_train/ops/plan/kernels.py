@@ -9,8 +9,9 @@ def _row_routes(Routes, Origins, Counts, n_rows, TOP_K: tl.constexpr, ROWS: tl.c
     """This program's rows, places in their routes, the blocks named there, and which of those count."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     place = (tl.program_id(1) * LANES + tl.arange(0, LANES))[None, :]
-    route = tl.load(Routes + row * TOP_K + place, mask=(row < n_rows) & (place < TOP_K), other=-1)
-    valid = (route >= 0) & (route < tl.load(Counts + row, mask=row < n_rows, other=0))
+    count = tl.load(Counts + row, mask=row < n_rows, other=0)
+    route = tl.load(Routes + row * TOP_K + place, mask=(count > 0) & (place < TOP_K), other=-1)
+    valid = (route >= 0) & (route < count)
     return row, place, tl.where(valid, route, 0) + tl.load(Origins + row, mask=row < n_rows, other=0), valid
 
 
@@ -31,17 +32,28 @@ def mark_kernel(
     tl.store(Marks + row // TILE * width + column, 1, mask=valid)
 
 
-@triton.jit(do_not_specialize=["Starts", "Lengths"])
-def number_kernel(Marks, Starts, Lengths, Places, Unions, UnionSizes, width, capacity, LANES: tl.constexpr):
-    """List a tile's marked blocks. Places gets each block's slot in that list, or -1."""
+@triton.jit(do_not_specialize=["Starts", "Lengths", "Near"])
+def number_kernel(
+    Marks, Starts, Lengths, Near, Places, Unions, UnionSizes, width, capacity,
+    RESERVED: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    """List a tile's marked blocks from slot RESERVED on. Places gets each block's slot, or -1.
+
+    Blocks in the tile's range of `Near` are not listed: they get the reserved slots, in order.
+    """
     tile = tl.program_id(0).to(tl.int64)
     first, length = tl.load(Starts + tile), tl.load(Lengths + tile)
-    size = tl.zeros_like(length)
+    size = tl.zeros_like(length) + RESERVED
     for start in range(0, length, LANES):
         column = start + tl.arange(0, LANES)
         mark = tl.load(Marks + tile * width + column, mask=column < length, other=0).to(tl.int32)
+        unlisted = tl.full([LANES], -1, tl.int32)
+        if Near is not None:
+            place = first + column - tl.load(Near + 2 * tile)
+            is_near = (place >= 0) & (place < tl.load(Near + 2 * tile + 1))
+            mark, unlisted = tl.where(is_near, 0, mark), tl.where(is_near, place, -1)
         slot = size + tl.cumsum(mark, 0) - 1
-        tl.store(Places + tile * width + column, tl.where(mark != 0, slot, -1), mask=column < length)
+        tl.store(Places + tile * width + column, tl.where(mark != 0, slot, unlisted), mask=column < length)
         tl.store(Unions + tile * capacity + slot, first + column, mask=mark != 0)
         size += tl.sum(mark)
     tl.store(UnionSizes + tile, size)

@@ -3,15 +3,28 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sksa_train.ops.plan.kernels import look_up_kernel, mark_kernel, number_kernel, readers_kernel, transpose_kernel
-from sksa_train.ops.plan.twin import UNION_ALIGNMENT, candidate_hull, ceil_div, round_up, slabs
-from sksa_train.ops.runtime.launch import launch, padded_dim
+from sksa_train.ops.plan.tiles import (
+    UNION_ALIGNMENT,
+    candidate_hull,
+    ceil_div,
+    hull_bounds,
+    round_up,
+    scratch_elements,
+    slabs,
+    tile_batches,
+    tile_hull,
+)
+from sksa_train.ops.runtime.launch import launch
+from sksa_train.ops.runtime.settings import padded_dim
 from sksa_train.ops.visibility import Candidates, Selection
 
 _SCAN = 1024  # entries per step of a running sum
+NEAR_KEYS = 128  # the tallest tile's tokens, and a whole number of any kernel's steps
 
 
 class Slab(NamedTuple):
@@ -27,19 +40,44 @@ class Slab(NamedTuple):
     places: Tensor | None  # [tiles, width] the slot of block starts + i, or -1; None where the slot is i
 
 
-def union_capacity(n_blocks: int, tile: int, routes: Tensor | None) -> int:
-    return round_up(n_blocks if routes is None else min(n_blocks, tile * routes.shape[1]), UNION_ALIGNMENT)
+def near_blocks(span: Tensor, tile: int, block_size: int) -> Tensor:
+    """[tiles, 2]: the first block, and the number of blocks, among the first keys of each tile's spans [N, 2].
+
+    A tile reads those for its early rows' windows, so its late rows' routes need not gather them again.
+    """
+    start, length = tile_hull(span[:, 0], span[:, 1], tile)
+    first = start // block_size
+    return torch.stack([first, ((start + length) // block_size - first).clamp(max=NEAR_KEYS // block_size)], 1)
 
 
 def planned_slabs(
-    candidates: Candidates, routes: Tensor | None, tile: int, n_blocks: int, scratch_per_tile: int
+    candidates: Candidates,
+    routes: Tensor | None,
+    tile: int,
+    n_blocks: int,
+    slot_cost: float,
+    tile_cost: int = 0,
+    near: Tensor | None = None,
 ) -> Iterator[Slab]:
-    """Plans are quadratic in the length, so each is made when its slab's turn comes."""
+    """Plans are quadratic in the length, so each is made when its slab's turn comes.
+
+    The caller's largest buffer takes `slot_cost` elements per slot of a union, or `tile_cost` per tile if that is
+    more. Each slab is as wide as its own tiles can be, so short documents and early rows take small buffers.
+    `near` comes from `near_blocks`.
+    """
     all_starts, all_lengths = candidate_hull(candidates, tile)
-    width, capacity = round_up(n_blocks, UNION_ALIGNMENT), union_capacity(n_blocks, tile, routes)
+    widths = round_up(hull_bounds(candidates, tile, n_blocks).clip(min=1), UNION_ALIGNMENT)
+    capacities = widths if routes is None else widths.clip(max=round_up(tile * routes.shape[1], UNION_ALIGNMENT))
+    reserved = 0 if near is None else NEAR_KEYS // candidates.block_size
+    capacities = capacities + round_up(reserved, UNION_ALIGNMENT)
+    costs = np.maximum(widths, capacities * slot_cost).clip(min=tile_cost)
     # Slabs start at a multiple of 8 rows: Triton would compile again for an unaligned pointer.
-    for tiles in slabs(len(all_starts), max(width, scratch_per_tile), all_starts.device, 8 if tile % 8 else 1):
+    unit = 8 if tile % 8 else 1
+    unit_costs = np.maximum.reduceat(costs, np.arange(0, len(costs), unit)) * unit
+    for units in tile_batches(unit_costs.tolist(), scratch_elements(all_starts.device)):
+        tiles = slice(units.start * unit, units.stop * unit)
         rows, starts, lengths = slice(tiles.start * tile, tiles.stop * tile), all_starts[tiles], all_lengths[tiles]
+        width, capacity = int(widths[tiles].max()), int(capacities[tiles].max())
         if routes is None:
             blocks = starts[:, None] + torch.arange(capacity, dtype=torch.int32, device=starts.device)
             yield Slab(rows, tile, starts, lengths, blocks, lengths, None, None)
@@ -49,7 +87,8 @@ def planned_slabs(
         marks = starts.new_zeros(n_tiles, width, dtype=torch.int8)
         _launch_on_routes(mark_kernel, selection, starts, marks, width, TILE=tile)
         places, blocks, counts = (starts.new_empty(n_tiles, *size) for size in ([width], [capacity], []))
-        launch(number_kernel, (n_tiles,), marks, starts, lengths, places, blocks, counts, width, capacity, LANES=_SCAN)
+        tables = (marks, starts, lengths, None if near is None else near[tiles], places, blocks, counts)
+        launch(number_kernel, (n_tiles,), *tables, width, capacity, RESERVED=reserved, LANES=_SCAN)
         yield Slab(rows, tile, starts, lengths, blocks, counts, selection, places)
 
 

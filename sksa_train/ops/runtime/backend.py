@@ -33,6 +33,14 @@ def resolve_backend(backend: str, device: torch.device) -> str:
     return "triton" if device.type in ("cuda", "meta") and find_spec("triton") else "torch"
 
 
+def is_repeatable(deterministic: bool) -> bool:
+    """PyTorch's own switch asks for the same, unless it is set only to warn."""
+    switched = (
+        torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
+    return deterministic or switched
+
+
 def uses_triton(backend: str, like: Tensor) -> bool:
     """Raises if it should, but cannot on such a tensor."""
     if resolve_backend(backend, like.device) == "torch":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention.function import attend
+from sksa_train.ops.attention.function import attend, log_sum_exp
 from sksa_train.ops.experts.grouped import grouped_linear
 from sksa_train.ops.kl.function import indexer_kl
 from sksa_train.ops.runtime.backend import moved
@@ -39,7 +39,7 @@ class IndexShape(NamedTuple):
     pooling: str
 
 
-class _OwnKeys:
+class OwnKeys:
     """An exchange with nobody, so that heads run in the groups of context parallelism."""
 
     def start_fetch(self, held: Tensor) -> Callable[[], Tensor]:
@@ -57,8 +57,8 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 class SelfCheck:
     """Each method raises `KernelMismatch`. None draws from the global random stream."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool = False) -> None:
+        self.device, self.dtype, self.deterministic = device, dtype, deterministic
         self.generator = torch.Generator().manual_seed(0)
 
     def attention(
@@ -78,20 +78,34 @@ class SelfCheck:
         def run(backend: str, visibility: Visibility, grad: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
             q, k, v = (x.detach().requires_grad_() for x in inputs)
             with torch.enable_grad():
-                out, lse = attend(
-                    q, k, v, visibility, shape.dim**-0.5, backend, False, _OwnKeys() if in_groups else None
-                )
+                exchange = OwnKeys() if in_groups else None
+                out, lse = attend(q, k, v, visibility, shape.dim**-0.5, backend, self.deterministic, exchange)
                 dq, dk, dv = torch.autograd.grad(out, (q, k, v), grad)
             return {"output": out, "softmax sum": lse.exp(), "dQ": dq, "dK": dk, "dV": dv}
 
         name = f"attention ({shape}, {n_spans} spans, {index or 'no selection'})"
         self._compare(name, run, (visibility,), (grad, query, key, value))
 
+    def log_sum_exp(self, shape: HeadShape) -> None:
+        """The teacher's own pass over all keys, for sampled rows."""
+        spans = torch.stack([torch.zeros(_ROWS), _SPAN - torch.arange(_ROWS).flip(0)], 1).int()[:, None]
+        query, key = self._normal(_ROWS, shape.heads, shape.dim), self._normal(_SPAN, shape.kv_heads, shape.dim)
+
+        def run(backend: str, spans: Tensor, q: Tensor, k: Tensor) -> dict[str, Tensor]:
+            lse = log_sum_exp(q, k, Visibility(spans), shape.dim**-0.5, backend, self.deterministic)
+            return {"softmax sum": lse.exp()}
+
+        self._compare(f"the log-sum-exp ({shape})", run, (spans,), (query, key))
+
     def selection(self, index: IndexShape) -> None:
         (query, key, weight), candidates = self._indexer(index, 9)  # enough for the top-k kernel's scans to loop
 
         def run(backend: str, candidates: Candidates, weight: Tensor, q: Tensor, k: Tensor) -> dict[str, Tensor]:
-            return {"routes": select_routes(Indexer(q, k, weight), candidates, index.top_k, index.sinks, backend)}
+            return {
+                "routes": select_routes(
+                    Indexer(q, k, weight), candidates, index.top_k, index.sinks, backend, self.deterministic
+                )
+            }
 
         self._compare(f"selection ({index})", run, (candidates, weight), (query, key))
 
@@ -106,7 +120,9 @@ class SelfCheck:
             backend: str, candidates: Candidates, routes: Tensor | None, lse: Tensor, weight: Tensor, *inputs: Tensor
         ) -> dict[str, Any]:
             teacher = Teacher(inputs[0], inputs[1], lse, shape.dim**-0.5, index.pooling)
-            result = indexer_kl(teacher, Indexer(inputs[2], inputs[3], weight), candidates, routes, backend)
+            result = indexer_kl(
+                teacher, Indexer(inputs[2], inputs[3], weight), candidates, routes, backend, self.deterministic
+            )
             return dict(zip(("loss", "dQ", "dK", "dW"), (result.loss, *result.gradients), strict=True))
 
         name = f"{'sparse' if sparse else 'dense'} KL ({shape}, {index})"

@@ -29,6 +29,13 @@ def store_rows(base, rows, live, values, SIZE: tl.constexpr, PADDED: tl.constexp
 
 
 @triton.jit
+def add_to_rows(base, rows, live, values, SIZE: tl.constexpr, PADDED: tl.constexpr):
+    """Atomically, in fp32. Nothing reads the sums before the kernel ends, so no ordering is asked for."""
+    pointers, mask = _row_pointers(base, rows, live, SIZE, PADDED)
+    tl.atomic_add(pointers, values, mask=mask, sem="relaxed")
+
+
+@triton.jit
 def dot(a, b, total=None):
     """a @ b + total in fp32. fp32 inputs keep their precision instead of passing through TF32."""
     if b.dtype == tl.float32:

@@ -1,9 +1,10 @@
 """Top-k selection of blocks by index score."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sksa_train.ops.runtime.backend import kernels_for
+from sksa_train.ops.runtime.backend import is_repeatable, kernels_for
 from sksa_train.ops.visibility import Candidates, Indexer
 
 
@@ -26,7 +27,12 @@ def select_routes(
 
     The first `sinks` blocks of a document outrank all others. Among equals the lower id wins.
     """
-    kernels = kernels_for(backend, indexer.query)
-    if not len(indexer.query) or not len(indexer.key):
-        return candidates.counts.new_full((len(indexer.query), top_k), -1)
-    return kernels.select_blocks(indexer, candidates, top_k, sinks)
+    kernels, routes = kernels_for(backend, indexer.query), first_routes(candidates, top_k)
+    origin, counts, size, bounds = candidates
+    if bounds is not None:
+        bounds = np.stack([bounds[0], bounds[1] * (bounds[1] > top_k)])
+    if not len(indexer.query) or not len(indexer.key) or (bounds is not None and not bounds[1].any()):
+        return routes
+    # Only the rows that have a choice are scored, and only their routes are written over.
+    choosing = Candidates(origin, counts * (counts > top_k), size, bounds)
+    return kernels.select_blocks(indexer, choosing, routes, sinks, is_repeatable(deterministic))

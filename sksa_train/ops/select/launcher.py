@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from sksa_train.ops.plan.launcher import Slab, candidate_offsets, planned_slabs, union_capacity
-from sksa_train.ops.plan.twin import ceil_div
-from sksa_train.ops.runtime.launch import Settings, launch, padded_dim, programs_per_tile, settings_for
+from sksa_train.ops.plan.launcher import Slab, candidate_offsets, planned_slabs
+from sksa_train.ops.plan.tiles import ceil_div
+from sksa_train.ops.runtime.launch import launch, programs_per_tile
+from sksa_train.ops.runtime.settings import Settings, padded_dim, settings_for
 from sksa_train.ops.select.kernels import index_scores_kernel, top_k_kernel
 from sksa_train.ops.visibility import Candidates, Indexer
 
 _MAX_LANES = 8192
-_LANES_PER_PROGRAM = 4096
+_LANES_PER_PROGRAM, _LANES_PER_WARP = 2048, 512  # small programs, so that a multiprocessor holds several
 
 
 def prepared(indexer: Indexer) -> Indexer:
@@ -36,18 +37,17 @@ def index_scores(indexer: Indexer, slab: Slab, settings: Settings) -> Tensor:
     return scores
 
 
-def select_blocks(indexer: Indexer, candidates: Candidates, top_k: int, sinks: int) -> Tensor:
-    indexer = prepared(indexer)
-    n_rows, n_blocks = len(indexer.query), len(indexer.key)
-    settings = settings_for("index_scores", indexer.query)
+def select_blocks(indexer: Indexer, candidates: Candidates, routes: Tensor, sinks: int, deterministic: bool) -> Tensor:
+    indexer, top_k = prepared(indexer), routes.shape[1]
+    settings = settings_for(
+        "index_scores", indexer.query, variant=indexer.weight.shape[1:], deterministic=deterministic
+    )
     tile = settings.rows
-    routes = candidates.counts.new_full((n_rows, top_k), -1)
     offsets, counts = candidate_offsets(candidates, tile), candidates.counts.contiguous()
-    # With four lanes per route, few of the best scores share one and the bound is tight.
-    lanes = min(_MAX_LANES, padded_dim(max(64, 4 * top_k)))
+    # With two lanes per route, the bound passes some 1.5 scores per route.
+    lanes = min(_MAX_LANES, padded_dim(max(64, 2 * top_k)))
     rows_per_program = max(1, _LANES_PER_PROGRAM // lanes)
-    scratch = 2 * tile * max(1024, union_capacity(n_blocks, tile, None))
-    for slab in planned_slabs(candidates, None, tile, n_blocks, scratch):
+    for slab in planned_slabs(candidates, None, tile, len(indexer.key), 2 * tile, 2 * tile * 1024):
         scores = index_scores(indexer, slab, settings)
         launch(
             top_k_kernel,
@@ -58,6 +58,6 @@ def select_blocks(indexer: Indexer, candidates: Candidates, top_k: int, sinks: i
             SINKS=sinks,
             ROWS=rows_per_program,
             LANES=lanes,
-            num_warps=16,
+            num_warps=rows_per_program * lanes // _LANES_PER_WARP,
         )
     return routes

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention.twin import exact, gather
 from sksa_train.ops.matmul import matmul_nt
-from sksa_train.ops.plan.twin import round_up, tile_batches, tile_members, tiles_within
+from sksa_train.ops.plan.gathering import exact, gather
+from sksa_train.ops.plan.tiles import round_up, tile_batches, tile_members, tiles_within
 from sksa_train.ops.visibility import Candidates, Indexer
 
 _TILE = 128
@@ -26,10 +26,10 @@ def merge_heads(scores: Tensor, weight: Tensor) -> Tensor:
     return (weight[..., None, :].to(scores.dtype) @ scores)[..., 0, :]
 
 
-def _batches(candidates: Candidates, top_k: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Rows [tiles, tile] that have a choice to make, and which are real. A tile's rows share an origin."""
+def _batches(candidates: Candidates) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Rows [tiles, tile] that have candidates, and which are real. A tile's rows share an origin."""
     counts = candidates.counts.numpy()
-    if len(rows := np.flatnonzero(counts > top_k)):
+    if len(rows := np.flatnonzero(counts)):
         edges = tiles_within(candidates.origin.numpy()[rows], _TILE)
         budget = min(_BATCH_KEYS, _SCORE_COLUMNS * _TILE // np.diff(edges).max())
         for part in tile_batches(np.maximum.reduceat(counts[rows], edges[:-1]).tolist(), budget):
@@ -62,10 +62,8 @@ def _top_ids(scores: np.ndarray, top_k: int) -> np.ndarray:
 
 
 @torch.autocast("cpu", enabled=False)
-def select_blocks(indexer: Indexer, candidates: Candidates, top_k: int, sinks: int) -> Tensor:
-    ids = torch.arange(top_k, dtype=torch.int32)
-    routes = torch.where(ids < candidates.counts[:, None], ids, -1)
-    for rows, is_real in _batches(candidates, top_k):
+def select_blocks(indexer: Indexer, candidates: Candidates, routes: Tensor, sinks: int, deterministic: bool) -> Tensor:
+    for rows, is_real in _batches(candidates):
         count = candidates.counts.numpy()[rows.ravel(), None]
         query, weight = (gather(x, torch.from_numpy(rows)) for x in (indexer.query, indexer.weight))
         keys = _keys(indexer.key, candidates.origin.numpy()[rows[:, 0]], int(count.max()))
@@ -74,5 +72,5 @@ def select_blocks(indexer: Indexer, candidates: Candidates, top_k: int, sinks: i
         scores, fewest = joined.nan_to_num_().numpy(), count.min()  # a diverged indexer must still name real blocks
         scores[:, :sinks] = np.inf
         scores[:, fewest:][np.arange(fewest, keys.shape[1]) >= count] = -np.inf
-        routes.numpy()[rows[is_real]] = _top_ids(scores, top_k)[is_real.ravel()]
+        routes.numpy()[rows[is_real]] = _top_ids(scores, routes.shape[1])[is_real.ravel()]
     return routes

@@ -6,18 +6,19 @@ import torch
 from sksa_train.errors import UserError
 from sksa_train.model.config import ModelConfig, MoeConfig, SksaConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.passes import Pass
+from sksa_train.model.passes import Pass, RowSample
 from sksa_train.model.view import View
 from sksa_train.ops.attention import launcher as attention_triton
 from sksa_train.ops.experts import grouped
 from sksa_train.ops.kl import launcher as kl_triton
-from sksa_train.ops.runtime.launch import architecture, launch, recording
+from sksa_train.ops.runtime.launch import launch, recording
 from sksa_train.ops.runtime.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
+from sksa_train.ops.runtime.settings import architecture
 from sksa_train.ops.select import launcher as select_triton
-from sksa_train.train.kernel_check import check_kernels
+from sksa_train.train.kernel_check import check_kernels, kernel_variants
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16
+DTYPE = torch.bfloat16
 CONFIG = ModelConfig(
     vocab_size=16,
     hidden_size=16,
@@ -38,20 +39,23 @@ def variants(launches):
     return {(x.kernel, str(x.options), tuple(a is None for a in x.args)) for x in launches}
 
 
-def test_right_kernels_pass_and_all_that_the_model_launches_are_covered():
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_right_kernels_pass_and_all_that_the_model_launches_are_covered(deterministic):
     state = torch.get_rng_state()
     with recording() as checked:
-        check_kernels([CONFIG], DEVICE, DTYPE)
+        check_kernels(kernel_variants([CONFIG]), DEVICE, DTYPE, deterministic)
     assert torch.equal(state, torch.get_rng_state())
 
     with torch.device("meta"):
         decoder = CausalLM(CONFIG, dtype=DTYPE).model
     view = View([80, 48], 8, torch.device("meta"))
     with recording(architecture(DEVICE)) as used:
-        for sparse in (False, True):
-            run = Pass(view, sparse=sparse, kl=True)
+        for sparse, stride in ((False, 1), (False, 4), (True, 1)):
+            run = Pass(view, sparse=sparse, deterministic=deterministic, kl=True, kl_sample=RowSample(stride))
             decoder(torch.zeros(128, dtype=torch.long, device="meta"), run, decoder.new_notes())[0].sum().backward()
     assert variants(used) == variants(checked)
+    adds_atomically = [x for x in used if x.kernel.__name__ == "query_tile_kernel" and x.args[3] is not None]
+    assert bool(adds_atomically) != deterministic
 
 
 def spoil(monkeypatch, module, kernel_name, output, change):
@@ -64,17 +68,17 @@ def spoil(monkeypatch, module, kernel_name, output, change):
 
 
 def test_a_wrong_gradient_stops_the_run(monkeypatch):
-    spoil(monkeypatch, attention_triton, "key_tile_kernel", "DK", lambda x: x.mul_(1.05))
+    spoil(monkeypatch, attention_triton, "query_tile_kernel", "DK", lambda x: x is None or x.mul_(1.05))
     with pytest.raises(UserError, match=r"attention .* disagree .* the error in the dK is 0.05.*make gpu-check"):
-        check_kernels([CONFIG], DEVICE, DTYPE)
+        check_kernels(kernel_variants([CONFIG]), DEVICE, DTYPE)
 
 
 def test_a_gradient_for_an_idle_expert_stops_the_run(monkeypatch):
     config, real = replace(CONFIG, layers="dense", moe=MoeConfig(experts=2, intermediate_size=8)), grouped._products
-    check_kernels([config], DEVICE, DTYPE)
+    check_kernels(kernel_variants([config]), DEVICE, DTYPE)
     monkeypatch.setattr(grouped, "_products", lambda a, b, ends: real(a, b, ends) + (a.dtype == DTYPE and b.dim() == 2))
     with pytest.raises(UserError, match=r"experts' products .* the error in the dW"):
-        check_kernels([config], DEVICE, DTYPE)
+        check_kernels(kernel_variants([config]), DEVICE, DTYPE)
 
 
 def test_one_wrong_route_is_found(monkeypatch):

@@ -1,0 +1,20 @@
+"""How the twins read the keys of a plan."""
+
+import torch
+from torch import Tensor
+
+
+def exact(x: Tensor) -> Tensor:
+    """At least fp32."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def gather(x: Tensor, index: Tensor) -> Tensor:
+    """x[index], in at least fp32."""
+    return exact(x.index_select(0, index.flatten()).unflatten(0, index.shape))
+
+
+def slot_mask(slots: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """[..., K] slots -> [..., width] additive mask."""
+    mask = torch.full((*slots.shape[:-1], width + 1), -torch.inf, dtype=dtype)
+    return mask.scatter_(-1, slots.long() + 1, 0.0)[..., 1:]
