@@ -2,7 +2,9 @@
 
 import fcntl
 import os
+import socket
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -14,7 +16,7 @@ from sksa_train.train.recipe import Recipe
 
 EXPORT, PROFILE, STOP_FILE = "export", "profile", "STOP"
 RECIPE, METRICS, UNDONE_METRICS, CURVES = "recipe.resolved.yaml", "metrics.jsonl", "metrics.undone.jsonl", "curves.png"
-RUN_ID = ".run_id"
+RUN_ID, HOLDER = ".run_id", ".last_process"
 
 
 def claim(folder: Path) -> tuple[IO[str], str]:
@@ -34,9 +36,16 @@ def claim(folder: Path) -> tuple[IO[str], str]:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         lock.close()
-        raise UserError(f"output_dir: another job is running in {folder}; stop it or choose another folder") from None
+        holder = ""
+        with suppress(OSError):
+            holder = f", as {(folder / HOLDER).read_text()}"
+        raise UserError(
+            f"output_dir: another job is running in {folder}{holder}; stop it or choose another folder"
+        ) from None
     except OSError as error:
         say(f"{folder} cannot be locked ({error.strerror}), so nothing stops a second job from using it")
+    with suppress(OSError):  # the lock itself cannot say which host holds it
+        (folder / HOLDER).write_text(f"process {os.getpid()} on {socket.gethostname()}")
     lock.seek(0)
     if not (run_id := lock.read().strip()):
         print(run_id := uuid.uuid4().hex[:16], end="", file=lock, flush=True)
