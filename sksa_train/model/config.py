@@ -50,6 +50,10 @@ class Section:
         for key in keys:
             self._require(0 < getattr(self, key) <= MAX_WIDTH, key, f"it must be positive and at most {MAX_WIDTH}")
 
+    def _require_at_most(self, most: float, *keys: str) -> None:
+        for key in keys:
+            self._require((getattr(self, key) or 0) <= most, key, f"the most is {most:,}")
+
     def _require_head_dim(self, key: str) -> None:
         size = getattr(self, key)
         self._require(0 < size <= MAX_HEAD_DIM and size % 2 == 0, key, f"use an even size up to {MAX_HEAD_DIM}")
@@ -81,6 +85,10 @@ class RopeConfig(Section):
     def __post_init__(self) -> None:
         self._require(1 < self.theta < math.inf, "theta", "it must be finite and above 1")
         self._require(1 <= self.factor < math.inf, "factor", "it must be finite and at least 1")
+        self._require_at_most(1e30, "theta")
+        self._require_at_most(MAX_POSITIONS, "factor", "original_max_position_embeddings", "beta_slow", "beta_fast")
+        self._require_at_most(MAX_POSITIONS, "low_freq_factor", "high_freq_factor")
+        self._require_at_most(100, "attention_factor")
         self._require(self.type != "default" or self.factor == 1, "factor", "set `type` too, or leave it at 1")
         if self.type in ("llama3", "yarn"):
             key = "original_max_position_embeddings"
@@ -103,7 +111,7 @@ class SummaryConfig(Section):
     """Above 0, summary rows have Q, K and V projections of their own, mixed in with this weight."""
 
     def __post_init__(self) -> None:
-        self._require_positive("chunk_size")
+        self._require_width("chunk_size")
         self._require(0 <= self.mix_coeff <= 1, "mix_coeff", "it must lie in [0, 1]")
 
 
@@ -132,6 +140,7 @@ class IndexerConfig(Section):
 
     def __post_init__(self) -> None:
         self._require_positive("budget", "block_size")
+        self._require_at_most(MAX_POSITIONS, "budget", "local_window")
         self._require_width("heads", "query_rank")
         self._require_head_dim("head_dim")
         self._require(self.local_window >= 0, "local_window", "it must not be negative")
@@ -270,6 +279,7 @@ class ModelConfig(Section):
         self._require_width("vocab_size", "hidden_size", "intermediate_size")
         self._require_width("num_attention_heads", "num_key_value_heads")
         self._require_positive("rms_norm_eps", "initializer_range")
+        self._require_at_most(10, "rms_norm_eps", "initializer_range")
         self._require(0 < self.num_hidden_layers <= MAX_LAYERS, "num_hidden_layers", f"use 1 to {MAX_LAYERS}")
         key = "max_position_embeddings"
         self._require(0 < self.max_position_embeddings <= MAX_POSITIONS, key, f"use 1 to {MAX_POSITIONS}")
@@ -308,10 +318,12 @@ class ModelConfig(Section):
             if kind not in get_args(LayerKind):
                 raise ConfigError("layers", f"names the kind {kind!r}; use {', '.join(get_args(LayerKind))}")
             windowed, pooled = kind in ("ksa", "cksa"), kind == "cksa"
-            if windowed and not (isinstance(window, int) and window >= 0):
-                raise ConfigError("summary.window_chunks", f"is {window!r} in layer {index}; use 0 or more")
-            if pooled and not (isinstance(group, int) and group > 1):
-                raise ConfigError("summary.group_size", f"is {group!r} in C-KSA layer {index}; use 2 or more")
+            if windowed and not (isinstance(window, int) and 0 <= window <= MAX_POSITIONS):
+                raise ConfigError("summary.window_chunks", f"is {window!r} in layer {index}; use 0 to {MAX_POSITIONS}")
+            if pooled and not (isinstance(group, int) and 1 < group <= MAX_POSITIONS):
+                raise ConfigError(
+                    "summary.group_size", f"is {group!r} in C-KSA layer {index}; use 2 to {MAX_POSITIONS}"
+                )
             if mixture not in (0, 1):
                 raise ConfigError("moe.layers", f"is {mixture!r} in layer {index}; use 1 for experts, or 0")
             indexer = self.sksa if kind == "sksa" else self.dsa if kind == "dsa" else None

@@ -7,11 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from pydantic import TypeAdapter
 
 from sksa_train.cli import mistakes
 from sksa_train.cli.app import main
 from sksa_train.cli.commands.launch import _first_ending
 from sksa_train.errors import UserError
+from sksa_train.model.config import ModelConfig
+from sksa_train.train.job import plan_job
 from sksa_train.train.recipe import Recipe
 from sksa_train.train.recipe_file import load_recipe
 from tests.train.jobs import run
@@ -100,6 +103,14 @@ def test_every_number_of_a_recipe_has_a_limit():
     for key in keys:
         with pytest.raises(UserError, match=rf"{key.rpartition('.')[2]} is '1000.*; (the most is|input should be)"):
             load_recipe("smoke", [f"{key}={10**40}"])
+
+
+def test_every_number_of_a_model_has_a_limit():
+    """A base of 1e9 is a real setting, and without experts nothing reads `top_k`."""
+    schema = TypeAdapter(ModelConfig).json_schema()
+    for key in set(numbers_in(schema, schema["$defs"], "model")) - {"model.rope.theta", "model.moe.top_k"}:
+        with pytest.raises(UserError, match=key.rpartition(".")[2]):
+            plan_job(load_recipe("smoke", [f"{key}={10**9}"]))
 
 
 def test_a_launched_commands_help_prints_once(program):
