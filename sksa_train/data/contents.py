@@ -49,13 +49,13 @@ def content_hash(corpus: Corpus, findings: Sequence[Findings], vocab_size: int) 
                 "copy it again, or prepare the corpus again"
             )
     tokens = by_file[corpus.token_file]
+    corpus.check_ids(np.array([found.extremes for found in tokens], object), vocab_size)
     holes = [found.hole for found in tokens if found.hole is not None]
     if holes and not recorded[0] and not corpus.mask_file:
         raise UserError(
             f"{corpus.token_file.name} has a long run of zeros at byte {holes[0]:,}, as an unfinished copy leaves; "
             "copy it again or, if they are padding, add a loss mask"
         )
-    corpus.check_ids(np.array([found.extremes for found in tokens], object), vocab_size)
     if corpus.mask_file:
         corpus.check_mask(np.array([found.extremes for found in by_file[corpus.mask_file]], object))
     return joined_hash(part.encode() for part in (corpus.dtype.name, *hashes.values()))

@@ -1,7 +1,8 @@
 """A corpus's binary files. They are mapped, so that the ranks of a node share one copy of what they read."""
 
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import xxhash
 from sksa_train.errors import UserError
 
 BLOCK_BYTES = 2**24  # part of the format: a file's hash is that of its blocks' hashes
+_CHUNK_BYTES = 2**14
 
 
 class File:
@@ -67,5 +69,11 @@ def joined_hash(block_hashes: Iterable[bytes]) -> str:
 
 
 def file_hash(path: Path) -> str:
-    file = File(path)
-    return joined_hash(block_hash(file.block(number)) for number in range(file.n_blocks))
+    """As from its blocks, but holding little of it at a time."""
+    digests = []
+    with path.open("rb") as file:
+        while file.peek():
+            digests.append(digest := xxhash.xxh3_128())
+            for chunk in islice(iter(partial(file.read, _CHUNK_BYTES), b""), BLOCK_BYTES // _CHUNK_BYTES):
+                digest.update(chunk)
+    return joined_hash(digest.digest() for digest in digests)

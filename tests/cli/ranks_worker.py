@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 from sksa_train.cli import mistakes
 from sksa_train.cli.app import app, main
@@ -27,5 +28,7 @@ Path(f"messages{rank}").write_text(json.dumps(messages))
 
 if rank == "1":
     mistakes._TURN_SECONDS = 0  # it need not wait for rank 0, which has no complaint
-sys.argv[1:] = script["last"]
-main()
+# As if the corpus had gone bad after the reading that precedes training.
+with patch("sksa_train.train.corpus_checks.content_hash", return_value=""):
+    sys.argv[1:] = script["last"]
+    main()

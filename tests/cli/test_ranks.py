@@ -39,6 +39,7 @@ MISTAKES = {
     "train mine.yaml data.train=absent": "absent.bin does not exist",
     "train mine.yaml data.train=foreign model.vocab_size=300": "foreign was prepared with the tokenizer small",
     "train mine.yaml data.train=empty": "empty.bin holds no tokens",
+    "train mine.yaml output_dir=early data.train=late": "late holds the token id 999",
     "train mine.yaml data.train=short": "short has 30 tokens, fewer than one sample of 128",
     "train mine.yaml parallel.tp=2 model.num_key_value_heads=1": "does not divide model.num_key_value_heads",
     "train mine.yaml batch_size=1": "batch_size is 1 in stage only, but 2 data-parallel",
@@ -65,7 +66,7 @@ def launched(tmp_path_factory):
     (folder / "tiny/tokenizer.json").write_text(json.dumps({"added_tokens": [], "model": words}))
     write_random_corpus(folder / "short", [30])
     write_flat(folder / "empty", [])
-    # The check before training sees only a flat file's start. Rank 1 alone gets the sample of this second corpus.
+    # Its start is sound. Rank 1 alone gets its sample, where it is the second corpus.
     write_flat(folder / "late", np.r_[np.zeros(2**20), np.full(2**24, 999)], dtype="uint16")
     last = ["train", "mine.yaml", "output_dir=late_run", "data.train={books: 1, late: 1}", "data.mask_documents=false"]
     script = {"commands": [x.split() for x in COMMANDS], "mistakes": [x.split() for x in MISTAKES], "last": last}

@@ -10,7 +10,7 @@ from sksa_train.train.metrics import read_metrics
 from sksa_train.train.recipe_file import bundled_recipes, load_recipe
 from tests.hf.test_import import SIZES, save
 from tests.hf.test_moe import FAMILIES
-from tests.train.jobs import train_here
+from tests.train.jobs import train_here, write_random_corpus
 
 HYBRID = {"cksa", "sksa"}
 # The layer kinds at the end, and billions of tokens at full size.
@@ -64,7 +64,9 @@ def scaled_down(name, folder):
 
 
 @pytest.mark.parametrize("name", sorted(set(bundled_recipes()) - {"smoke", "ksa_1_9b"}))
-def test_it_runs_to_the_model_that_it_promises(name, tmp_path, corpus, capsys):
+def test_it_runs_to_the_model_that_it_promises(name, tmp_path, capsys):
+    # A stage has one sample here, which must be long enough to learn from.
+    corpus = [f"data.{key}={write_random_corpus(tmp_path / key, [2**14])}" for key in ("train", "held_out")]
     for each in ["ksa_1_9b"] * (name == "ksa_1_9b_v2") + [name]:
         recipe, (kinds, billions) = load_recipe(each), EXPECTED[each]
         tokens = sum(

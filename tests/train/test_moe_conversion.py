@@ -40,7 +40,7 @@ STAGES = {
 @pytest.mark.parametrize(("family", "options"), [("Mixtral", {}), ("Qwen3Moe", {"mlp_only_layers": [0]})])
 def test_a_published_model_goes_through_every_stage(family, options, tmp_path):
     theirs, run = save_moe(tmp_path / "model", family, num_hidden_layers=3, **options), tmp_path / "run"
-    tokens = np.random.default_rng(0).integers(0, 61, 64 * len(STAGES) + 1)
+    tokens = np.resize(np.random.default_rng(0).integers(0, 61, 64), 64 * 100 + 1)  # every sample is the same
     write_corpus(tmp_path / "text", [tokens], 61)
     stages = [{"name": name, "steps": 1, "lr": 0.01} | stage for name, stage in STAGES.items()]
     settings = [f"init={tmp_path / 'model'}", f"data.train={tmp_path / 'text'}", f"output_dir={run}", "model={}"]
