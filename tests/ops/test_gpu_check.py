@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def bare_python(folder):
-    """An environment with the packages that the check may need, their dependencies but for pydantic, and nothing else."""
+    """An environment with only the packages that the check may need, and their dependencies but for pydantic."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     waiting, seen = ["torch", "triton", "transformers", "safetensors", "einops", "numpy", "pytest"], {"pydantic"}
