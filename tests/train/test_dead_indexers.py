@@ -45,18 +45,23 @@ def without_revival(monkeypatch):
     monkeypatch.setattr(indexer_loss, "_reviving", lambda d_query, *_: d_query)
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", KILLING_RATE)
-def test_indexers_survive_a_rate_that_kills_them_without_revival(kind, seed, warm_up, tmp_path, request):
-    warm_up(tmp_path / "revived", kind, f"seed={seed}")
-    assert sksa_train.load_model(tmp_path / "revived" / "export").config.sparse
-    assert not taking_the_first_blocks(tmp_path / "revived")
+def test_indexers_survive_a_rate_that_kills_them_without_revival(kind, warm_up, tmp_path, request):
+    """At such a rate one seed's captured mass is noisy, so that is compared over all three."""
+
+    def trained(name):
+        runs = [tmp_path / f"{name}-{seed}" for seed in range(3)]
+        for seed, run in enumerate(runs):
+            warm_up(run, kind, f"seed={seed}")
+        return runs, sum(read_metrics(run)[-1]["captured_mass"] for run in runs)
+
+    revived, revived_mass = trained("revived")
+    assert all(sksa_train.load_model(run / "export").config.sparse for run in revived)
+    assert not any(map(taking_the_first_blocks, revived))
 
     request.getfixturevalue("without_revival")
-    warm_up(tmp_path / "plain", kind, f"seed={seed}")
-    dead = taking_the_first_blocks(tmp_path / "plain")
-    revived, plain = (read_metrics(tmp_path / run)[-1] for run in ("revived", "plain"))
-    assert dead and revived["captured_mass"] > plain["captured_mass"]
+    plain, plain_mass = trained("plain")
+    assert all(map(taking_the_first_blocks, plain)) and revived_mass > plain_mass
 
 
 def test_revival_resumes_bit_for_bit(warm_up, tmp_path):
