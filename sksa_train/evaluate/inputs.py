@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 
 from sksa_train.data.builtin import BUILTIN, prepare_builtin
 from sksa_train.data.corpus import Corpus
@@ -16,6 +17,7 @@ from sksa_train.errors import UserError
 from sksa_train.evaluate.texts import NEEDLES, Question, hide_numbers, longest_length, stretches
 from sksa_train.hf.sources import Source
 from sksa_train.hf.tokenizer_files import check_fits
+from sksa_train.train.corpus_checks import content_hashes
 
 _POSITION_BINS = 16
 
@@ -67,6 +69,8 @@ class Texts:
             data = Dataset(str(scratch / text) if text in builtin else text)
             data.check(vocab_size, tokenizer=tokenizer)
             corpora |= {corpus.prefix if data.is_list else text: corpus for corpus in data.shares}
+        if dist.is_initialized():  # as in every `eval`, whose ranks share the reading
+            content_hashes((x for text, x in corpora.items() if text not in builtin), vocab_size, known={})
         read = partial(stretches, vocab_size=vocab_size, opening=Encoder(tokenizer).opening if tokenizer else ())
 
         self.seq_len = settings.seq_len or max(

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping
 
+import torch.distributed as dist
+
 from sksa_train.data.dataset import Dataset, blend
 from sksa_train.train.job import Job
 from sksa_train.train.learning import loss_onsets
@@ -21,6 +23,7 @@ def remarks(job: Job, datasets: Mapping[str, Dataset], passes: Mapping[str, floa
             "add data, lower its weight, or train fewer steps"
         )
     yield from _on_held_out(job, datasets)
+    yield from _on_profile(job)
 
 
 def passes_over(job: Job, datasets: Mapping[str, Dataset]) -> dict[str, float]:
@@ -49,6 +52,16 @@ def _on_idle_losses(job: Job) -> Iterator[str]:
             if stage.seq_len <= onset.position:
                 where = "" if math.isinf(onset.position) else f"at seq_len {stage.seq_len} "
                 yield f"stages.{stage.name}.losses.{loss} trains nothing: {where}{onset.cause}"
+
+
+def _on_profile(job: Job) -> Iterator[str]:
+    profile, first = job.recipe.profile, job.kept.step + 1
+    last = min(job.last_step, job.recipe.stop_after or job.last_step)
+    if steps := [step for step in profile.steps if not first <= step <= last]:
+        yield f"profile.steps {steps} will leave no trace, since this launch runs steps {first} to {last}"
+    n_ranks = dist.get_world_size() if dist.is_initialized() else math.inf
+    if profile.steps and (ranks := [rank for rank in profile.ranks if rank >= n_ranks]):
+        yield f"profile.ranks {ranks} will leave no trace, since this launch has ranks 0 to {n_ranks - 1}"
 
 
 def _on_held_out(job: Job, datasets: Mapping[str, Dataset]) -> Iterator[str]:

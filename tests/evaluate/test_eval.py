@@ -237,3 +237,11 @@ def test_an_earlier_report_is_kept(folder, tmp_path):
     (tmp_path / "report.json").write_text("{}")
     with pytest.raises(UserError, match="already holds a report"):
         evaluate(settings(folder, "dense", tmp_path))
+
+
+def test_a_half_zeroed_corpus_is_refused(folder, tmp_path):
+    write_corpus(tmp_path / "c", samples(folder).numpy(), 257)
+    with (tmp_path / "c.bin").open("r+b") as file:
+        file.write(bytes(2 * LENGTH))
+    with pytest.raises(UserError, match="is not as it was prepared"):
+        evaluate(settings(folder, "dense", tmp_path / "out", data=[f"{tmp_path}/c"]))

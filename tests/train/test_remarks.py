@@ -23,6 +23,7 @@ YARN = "stages.sparse.model.rope={type: yarn, factor: 2, original_max_position_e
         (["stages.sparse.seq_len=128", YARN], None),
         (["stages.lm.steps=95"], "the stages read train 6.4 times over"),
         (["data.held_out=train"], "data.held_out has train, which is also training data"),
+        (["profile.steps=[1, 9000]"], "profile.steps [9000] will leave no trace"),
         (["data.held_out=list.txt"], "data.held_out has copy, which is also training data"),
         (
             ["stages.lm.losses={lm: 1, distill_logits: 1}", "model.summary.window_chunks=7"],
@@ -43,8 +44,9 @@ def test_plan_remarks(overrides, remark, tmp_path, monkeypatch):
 
 
 def test_train_remarks_once(train_small, tmp_path, capsys):
-    train_small(tmp_path, "stop_after=5")
-    assert capsys.readouterr().out.count("which is also training data") == 1
+    train_small(tmp_path, "stop_after=5", "profile={steps: [2], ranks: [1]}")
+    said = capsys.readouterr().out
+    assert said.count("which is also training data") == said.count("profile.ranks [1] will leave no trace") == 1
 
 
 def test_documents_too_short_for_a_stage_are_refused_before_any_step(train_small, tmp_path):
