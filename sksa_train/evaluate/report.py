@@ -20,11 +20,10 @@ from sksa_train.evaluate.scoring import Scorer, Scores
 from sksa_train.evaluate.variants import Variant, variants_of
 from sksa_train.hf.load import build_model
 from sksa_train.hf.sources import CheckpointSource, Source, open_source
-from sksa_train.model.route_quality import RouteQuality
+from sksa_train.model.route_quality import RouteQuality, Ties
 from sksa_train.parallel.mesh import compute_dtype, host_group, join_job
 
 REPORT, REPORT_VERSION = "report.json", 1
-_DEAD = 0.9  # the share of queries that take the first blocks
 Report = dict[str, Any]
 
 
@@ -128,7 +127,7 @@ def _figures(scores: Sequence[Scores], edges: np.ndarray) -> Report:
     figures: Report = {"loss": float(losses.mean()), "perplexity": math.exp(losses.mean())}
     figures |= {"loss_by_sample": losses.mean(1).tolist(), "perplexity_by_position": np.exp(by_position).tolist()}
     ties = {layer: np.sum([score.ties[layer] for score in scores], 0) for layer in scores[0].ties}
-    figures["dead_layers"] = [layer for layer, (rows, tied) in ties.items() if tied > _DEAD * rows]
+    figures["dead_layers"] = [layer for layer, sums in ties.items() if Ties(*sums).is_dead]
     figures["layers"] = {}
     for layer in scores[0].route_quality:
         rows, *sums = np.sum([score.route_quality[layer] for score in scores], 0).tolist()

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sksa_train.model.config import IndexerConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.passes import Notes, Pass
 from sksa_train.model.view import View
@@ -22,7 +21,7 @@ class Scores(NamedTuple):
     losses: np.ndarray  # [tokens - 1]: of predicting the next token, from each position
     route_quality: dict[int, np.ndarray]  # per indexed layer, the sums of `RouteQuality`
     route_maps: dict[int, np.ndarray]  # per indexed layer, [queries, bins of keys]: the share that is selected
-    ties: dict[int, np.ndarray]  # per indexed layer: queries with a wide choice, and those that took the first blocks
+    ties: dict[int, np.ndarray]  # per indexed layer, the sums of `Ties`
 
 
 @dataclass(frozen=True)
@@ -49,11 +48,11 @@ class Scorer:
         losses = mine.new_zeros(len(tokens)).index_add_(0, view.tensor(view.token_index, torch.int64), mine)
         scores = Scores(self._total(losses)[:-1].astype(np.float64), {}, {}, {})
         for layer, indexer in self.model.config.indexers.items() if watch_routes else ():
-            quality, routes = notes[layer].route_quality, notes[layer].routes
-            assert quality is not None and routes is not None
+            quality, ties, routes = notes[layer].route_quality, notes[layer].ties, notes[layer].routes
+            assert quality is not None and ties is not None and routes is not None
             scores.route_quality[layer] = self._total(quality)
             scores.route_maps[layer] = self._total(_route_map(view, routes, indexer.block_size))
-            scores.ties[layer] = self._total(_ties(view, routes, indexer))
+            scores.ties[layer] = self._total(ties)
         return scores
 
     @torch.no_grad()
@@ -64,14 +63,6 @@ class Scorer:
         guesses = self.model.lm_head(hidden[view.tensor(rows, torch.int64)]).argmax(1)
         wanted = view.tensor(answer[view.position[rows] - len(prompt) + 1], torch.int64)
         return not self._total((guesses != wanted).sum())
-
-
-def _ties(view: View, routes: Tensor, indexer: IndexerConfig) -> Tensor:
-    """A dead indexer scores all blocks alike, and the lower index wins a tie."""
-    has_choice = indexer.top_k > indexer.sink_blocks
-    rows = np.flatnonzero(view.is_real & has_choice & (view.position >= indexer.first_position_with(2 * indexer.top_k)))
-    tied = routes[view.tensor(rows, torch.int64)].amax(1) < indexer.top_k
-    return torch.stack([torch.ones_like(tied).sum(), tied.sum()])
 
 
 def _route_map(view: View, routes: Tensor, block_size: int) -> Tensor:

@@ -20,8 +20,9 @@ from sksa_train.hf.write_config import export_obstacle
 from sksa_train.parallel.mesh import from_all_ranks, host_group
 from sksa_train.parallel.rank_zero import on_every_rank, on_rank_zero, say
 from sksa_train.train import run_folder
-from sksa_train.train.batches import Batches, corpus_prefix
+from sksa_train.train.batches import Batch, Batches, corpus_prefix
 from sksa_train.train.corpus_checks import check_documents, checked_contents
+from sksa_train.train.dead_indexers import check_routes_are_alive, find_dead, recorded_as_dead, why_dense
 from sksa_train.train.engine import Engine
 from sksa_train.train.gauges import Gauges
 from sksa_train.train.identity import identity, kept, tuning
@@ -67,6 +68,7 @@ class Trainer:
         start = find_start(job, self.batches)
         self.source, self.step, self.skipped, self.learned_from, self.branched_at = start
         check_documents(job, self.batches)
+        self.dead = recorded_as_dead(self.source)
         self.step_group = host_group("steps", recipe.parallel.timeout_minutes)
         self.stop = cleanup.enter_context(StopRequests(self.folder / run_folder.STOP_FILE, deadline, self.step_group))
         self.writer = CheckpointWriter(
@@ -117,6 +119,8 @@ class Trainer:
             else:
                 say(f"stopped by stop_after at step {self.step}; run again without it to go on")
             return False
+        if self.dead:
+            say(why_dense(self.dead))
         if not obstacle:
             on_rank_zero(self._export)
         return True
@@ -131,6 +135,7 @@ class Trainer:
         )
         if self.step < stage.first_step:
             self.learned_from = 0
+            check_routes_are_alive(stage, self.dead)
         if recipe.data.held_out:
             on_every_rank(lambda: self.batches.held_out(stage))  # so that a fault in it shows before the stage's work
         with closing(Engine(recipe, stage, mesh)) as engine:
@@ -155,7 +160,7 @@ class Trainer:
                 leaving = self.stop.agreed(self.writer.failed or self.batches.failed) or step == last_step
                 save_due |= step % recipe.checkpoint.every == 0
                 if leaving or (save_due and update.applied):
-                    self._save(engine)
+                    self._save(engine, batch)
                     save_due = False
                 if leaving:
                     return
@@ -190,8 +195,9 @@ class Trainer:
             run_folder.replace_file(checkpoint.folder / MANIFEST, text)
             self.source = CheckpointSource(Checkpoint(checkpoint.folder))
 
-    def _save(self, engine: Engine) -> None:
-        config = engine.stage.config_after(self.step)
+    def _save(self, engine: Engine, batch: Batch) -> None:
+        config, has_routes = engine.stage.config_after(self.step), self._has_routes(engine.stage)
+        self.dead = find_dead(engine, self.step, batch, self.dead) if has_routes else []
         state = {
             "step": self.step,
             "stage": engine.stage.name,
@@ -199,7 +205,8 @@ class Trainer:
             "skipped": self.skipped,
             "learned_from": self.learned_from,
             "adam_updates": engine.state.adam_updates,
-            "model": asdict(replace(config, sparse=config.sparse and self._has_routes(engine.stage))),
+            "model": asdict(replace(config, sparse=config.sparse and has_routes and not self.dead)),
+            "dead_indexers": self.dead,
             "init_model": asdict(self.job.init.config) if self.job.init else None,
             "dtype": str(engine.dtype).removeprefix("torch."),
             "tokenizer": self.job.tokenizer,

@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import sksa_train
+from sksa_train.errors import UserError
+from sksa_train.hf.export import export_model
+from sksa_train.hf.sources import open_source
 from sksa_train.model import indexer_loss
 from sksa_train.train.metrics import read_metrics
 from tests.train.jobs import assert_tensors_close, stored_tensors, train_here
@@ -70,6 +73,27 @@ def test_revival_resumes_bit_for_bit(warm_up, tmp_path):
     for step in (3, 6, 12):
         warm_up(tmp_path / "resumed", "dsa", f"stop_after={step}")
     assert_tensors_close(*(stored_tensors(tmp_path / run, 12) for run in ("resumed", "unbroken")), tolerance=0)
+
+
+@pytest.mark.usefixtures("without_revival")
+def test_indexers_that_stay_dead_are_named_and_never_used(warm_up, tmp_path, capsys):
+    run = tmp_path / "run"
+    warm_up(run, "dsa")
+    dead, printed = read_metrics(run)[-1]["dead_indexers"], capsys.readouterr().out
+    assert set(dead) >= set(taking_the_first_blocks(run)) > set()
+    assert f"DEAD indexers: layer {', '.join(map(str, dead))}" in printed and "attends densely" in printed
+    export_model(open_source(run), tmp_path / "by hand")
+    assert not any(sksa_train.load_model(x).config.sparse for x in (run / "export", tmp_path / "by hand"))
+
+    stage = {"name": "later", "steps": 1, "lr": 1e-6}
+    with pytest.raises(UserError, match=r"stages\.later\.attention is sparse, but the indexers of layer .* are dead"):
+        warm_up(run, "dsa", later=[stage | {"attention": "sparse"}])
+    warm_up(run, "dsa", later=[stage])
+    assert not sksa_train.load_model(run / "export").config.sparse
+
+    layers = ["dense" if layer in dead else "dsa" for layer in range(3)]
+    warm_up(run, "dsa", later=[stage, stage | {"name": "without", "model": {"layers": layers}}])
+    assert sksa_train.load_model(run / "export").config.sparse
 
 
 def test_head_weights_that_start_at_zero_are_not_called_dead(warm_up, tmp_path, capsys):
