@@ -132,7 +132,7 @@ def compile_and_inspect(source: ASTSource, options: Any, arch: int) -> dict[str,
         usage = subprocess.check_output(command, text=True, env={"PATH": str(tool.parent)})
     products = re.findall(r"[HI]GMMA.*", usage)
     resources = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", usage)}
-    absent = [name for name, kind in source.signature.items() if kind == "constexpr" and not name.isupper()]
+    absent = [name for name, kind in source.signature.items() if kind == "constexpr"]
     return {
         "kernel": source.name,
         "without": [name for name in absent if name in ("V", "DK", "Grad", "Unions", "Readers", "Slots")],

@@ -24,16 +24,15 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 # The most valuable first, with their shares of the time. What a part leaves goes to those after it.
 SHARES = {
-    "tests": 60,
-    "compiling": 50,
-    "tuning": 35,
-    "attention": 50,
-    "indexer": 40,
-    "demo": 90,
-    "step": 120,
-    "conversion": 120,
-    "int8": 35,
-    "flex": 35,
+    "tests": 55,
+    "compiling": 35,
+    "tuning": 25,
+    "attention": 45,
+    "indexer": 35,
+    "training": 135,
+    "step": 105,
+    "int8": 30,
+    "flex": 200,  # only on request: compiling FlexAttention takes minutes
 }
 _TRAINERS_PACKAGES = ("deepspeed", "megatron", "pydantic", "matplotlib", "pyarrow", "typer", "wandb", "xxhash")
 # Where the libraries would write, if not told otherwise.
@@ -91,23 +90,9 @@ def report(rows: list[Row]) -> str:
     return "\n".join([results, _table(["work", "kernel", "ms", "share"], by_kernel), *reasons])
 
 
-def obstacle(part: str, tiny: bool) -> str | None:
-    """Why a part cannot run here."""
-    if part in ("demo", "conversion") and (absent := [name for name in _TRAINERS_PACKAGES if not find_spec(name)]):
-        return f"the trainer needs {', '.join(absent)}"
-    if part == "conversion":
-        from huggingface_hub import try_to_load_from_cache
-
-        from benchmarks.routes import MODEL
-
-        if tiny or not isinstance(try_to_load_from_cache(MODEL, "model.safetensors"), str):
-            return f"it needs a GPU and a downloaded {MODEL}; `python -m benchmarks.conversion` needs neither"
-    return None
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=SHARES, default=list(SHARES))
+    parser.add_argument("--parts", nargs="+", choices=SHARES, default=[name for name in SHARES if name != "flex"])
     parser.add_argument("--seconds", type=float, default=465, help="for all parts together")
     parser.add_argument("--output", type=Path, default=ROOT / "benchmarks" / "results", help="a folder")
     parser.add_argument("--tiny", action="store_true", help="try this script on a CPU; its times mean nothing")
@@ -135,8 +120,8 @@ def main() -> int:
 
     waiting = []
     for name in (name for name in SHARES if name in arguments.parts):
-        if reason := obstacle(name, tiny):
-            save(name, [{"name": f"Part {name}", "status": "skipped", "reason": reason}])
+        if name == "training" and (absent := [x for x in _TRAINERS_PACKAGES if not find_spec(x)]):
+            save(name, [{"name": "Training", "status": "skipped", "reason": f"it needs {', '.join(absent)}"}])
         else:
             waiting.append(name)
     with tempfile.TemporaryDirectory(dir=output) as scratch:
@@ -146,8 +131,6 @@ def main() -> int:
         for index, name in enumerate(waiting):
             start, log = time.monotonic(), Path(scratch) / f"{name}.jsonl"
             seconds = max(0, deadline - start) * SHARES[name] / sum(SHARES[later] for later in waiting[index:])
-            # Early parts may borrow from late ones, which matter less.
-            seconds = max(seconds, min(SHARES[name], deadline - start))
             print(f"{name}: up to {seconds:.0f} s", flush=True)
             command = [sys.executable, "-m", "benchmarks.gpu.parts", name, "tiny" if tiny else "published", str(log)]
             save(name, run_part(name, command, log, seconds, environment), time.monotonic() - start)

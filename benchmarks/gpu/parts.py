@@ -6,8 +6,7 @@ import os
 import subprocess
 import sys
 import traceback
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
@@ -54,20 +53,15 @@ def _test_rows(scale: Scale) -> Rows:
             *{f"tests/{x}.py" for x, _ in TESTS.values()},
         )
     pool = ThreadPoolExecutor(os.cpu_count())
-    return ((f"Tests: {name}", pool.submit(_run_tests, *arguments).result) for name, arguments in tests.items())
+    return ((f"Tests: {name}", pool.submit(_run_tests, *arguments)) for name, arguments in tests.items())
 
 
 def _compile_rows(scale: Scale) -> Rows:
     """Fills the compilers' disk caches on all cores. One after another, compiling would take minutes."""
     variants = dict.fromkeys(x for work in table.indexed_workloads(scale) for x in tuning.variants_of(work))
-    jobs = {f"{x.operator} {x.arguments}": partial(tuning.compile_candidates, scale, x) for x in variants}
-    for layer in table.FLEX_LAYERS:
-        for heads in scale.heads:
-            jobs[f"FlexAttention for {layer} {heads[:2]}"] = partial(table.compile_flex, scale, heads, layer)
-    names = [name for name in jobs if scale is not TINY or name.startswith(("selection", "FlexAttention for KSA"))]
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each process would start a pool of its own
-    pool = ProcessPoolExecutor(1 if scale is TINY else min(len(names), os.cpu_count() or 1), get_context("spawn"))
-    return ((f"Compiling {name}", pool.submit(jobs[name]).result) for name in names)
+    chosen = [x for x in variants if scale is not TINY or x.operator == "selection"]
+    pool = ProcessPoolExecutor(1 if scale is TINY else min(len(chosen), os.cpu_count() or 1), get_context("spawn"))
+    return ((f"Compiling {x.operator} {x.arguments}", pool.submit(tuning.compile_candidates, scale, x)) for x in chosen)
 
 
 PARTS = {
@@ -76,9 +70,8 @@ PARTS = {
     "tuning": tuning.tuning_rows,
     "attention": table.attention_rows,
     "indexer": table.indexer_rows,
-    "demo": training.demo_rows,
+    "training": training.training_rows,
     "step": step.step_rows,
-    "conversion": training.conversion_rows,
     "int8": lambda scale: chain(tuning.int8_tuning_rows(scale), int8.int8_rows(scale)),
     "flex": table.flex_rows,
 }
@@ -92,7 +85,9 @@ def run_rows(rows: Rows, log: Path) -> None:
     planned = list(rows)
     for name, _ in planned:
         record(name, {"status": "not measured"})
-    for name, measure in planned:
+    started = {x: name for name, x in planned if isinstance(x, Future)}
+    finishing = ((started[x], x.result) for x in as_completed(started))
+    for name, measure in chain(((name, x) for name, x in planned if x not in started), finishing):
         try:
             record(name, {"status": "ok"} | measure())
         except Exception:

@@ -16,7 +16,7 @@ from benchmarks.timing import best_times
 from sksa_train.model.config import ModelConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM, Head
 from sksa_train.model.parts import Parts
-from sksa_train.ops.runtime.fusion import set_fusion
+from sksa_train.ops.runtime.fusion import expect_rows, set_fusion
 
 
 def _config(scale: Scale) -> ModelConfig:
@@ -81,6 +81,7 @@ def _dense_time(scale: Scale) -> tuple[float, float | None]:
 def _step(scale: Scale, routes: str) -> Result:
     on_gpu = scale.device.type == "cuda"
     set_fusion(on_gpu)
+    expect_rows(scale.tokens)
     theirs, their_memory = _dense_time(scale)
     with scale.device:
         model = CausalLM(_config(scale), dtype=scale.dtype if on_gpu else torch.float32)

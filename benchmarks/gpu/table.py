@@ -1,6 +1,7 @@
 """The rows of the H100 table. Each is checked against the reference, then timed beside its baseline."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.gpu.baselines import DENSE_BACKENDS, dense_attention, flex, padded
 from benchmarks.gpu.checks import check_attention, check_kl, check_selection, worst_error
-from benchmarks.gpu.workload import SHORT_DOCUMENTS, Heads, Scale, Workload
+from benchmarks.gpu.workload import SHORT_DOCUMENTS, Scale, Workload
 from benchmarks.products import key_union_factor
 from benchmarks.timing import best_times, kernel_times
 from sksa_train.model.indexer_loss import kl_rows
@@ -23,7 +24,7 @@ from sksa_train.ops.plan.twin import union_factor
 from sksa_train.ops.visibility import Indexer, Teacher, Visibility
 
 Result = dict[str, Any]
-Rows = Iterator[tuple[str, Callable[[], Result]]]
+Rows = Iterator[tuple[str, Callable[[], Result] | Future[Result]]]  # futures run side by side
 _WARM_UP_STRIDE = 16  # what `kl_rows: auto` gives at the published length
 FLEX_LAYERS = ("S-KSA", "C-KSA", "KSA")
 _fastest_dense: dict[tuple[object, ...], tuple[str, dict[str, str]]] = {}
@@ -118,12 +119,6 @@ def _attention_against_flex(work: Workload) -> Result:
     times = best_times({name: partial(_both_ways, *x, work.grad) for name, x in runs.items()}, repeats=1)
     target = 2.0 if work.layer == "S-KSA" else 1.5
     return compared(times["ours"], "FlexAttention", times["flex"], target) | _union_factors(work) | errors
-
-
-def compile_flex(scale: Scale, heads: Heads, layer: str) -> Result:
-    work = Workload(scale, heads, layer)
-    _both_ways(flex(work)[0], work.inputs, work.grad)
-    return {}
 
 
 def teacher_of(work: Workload, sparse: bool) -> Teacher:

@@ -38,6 +38,8 @@ def compile_candidates(scale: Scale, variant: Variant) -> Result:
             for settings in listed[1:]:
                 with suppress(TritonError), trying({problem: settings}):
                     run()
+        del run
+    torch.cuda.empty_cache()  # many of these processes share the GPU
     return {}
 
 

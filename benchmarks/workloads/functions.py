@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 import sksa_train
-from benchmarks.routes import realistic_indexer
 from benchmarks.timing import Cost, call_cost
 from benchmarks.workloads.inputs import VOCABULARY, Row, exported, quantised
 from sksa_train.model.cache import Cache
 from sksa_train.ops import dsa_indexer, dsa_kl_loss, sparse_attention
+from sksa_train.ops.runtime.probes import drifting_indexer
 
 Call = Callable[[], object]
 _TOP_K, _SHORT = 24, 37
@@ -53,7 +53,7 @@ def _operator(name: str, documents: int, length: int) -> Call:
     """With backward, where there is one."""
     n, ends = documents * length, [torch.arange(1, documents + 1, dtype=torch.int32) * length] * 2
     query, key, value = (torch.randn(n, heads, 40, requires_grad=True) for heads in (6, 2, 2))
-    index_query, index_key, weight = (x.requires_grad_() for x in realistic_indexer(n, n, 3, 40))
+    index_query, index_key, weight = (x.requires_grad_() for x in drifting_indexer(n, n, 3, 40))
     select = partial(dsa_indexer, index_query[None], index_key[None, :, None], weight[None], *ends, _TOP_K)
     indices, *flat = select()
     return {

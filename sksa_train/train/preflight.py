@@ -18,14 +18,14 @@ def checked_mesh(job: Job) -> Mesh:
     recipe, parallel = job.recipe, job.recipe.parallel
     device = join_job(parallel.timeout_minutes)
     job.data_parallel_size(dist.get_world_size())
-    check_ranks_agree(recipe)
     on_every_rank(job.check_files)
+    check_ranks_agree(recipe)
     dtype = compute_dtype(recipe.dtype, device)
     on_every_rank(lambda: _check_backend(recipe.backend, device, dtype))
     if device.type == "cuda":
         configs = [stage.config for stage in job.stages if resolve_backend(recipe.backend, device) == "triton"]
         variants = kernel_variants(configs, parallel.tp, parallel.cp)
-        if not recipe.deterministic and recipe.backend != "torch":
+        if any(from_all_ranks(bool(variants))) and not recipe.deterministic:
             tune_kernels(variants, device, dtype, from_all_ranks=from_all_ranks, rank=dist.get_rank(), report=say)
         on_every_rank(lambda: check_kernels(variants, device, dtype, recipe.deterministic))
     set_fusion(device.type == "cuda" if recipe.compile == "auto" else recipe.compile)

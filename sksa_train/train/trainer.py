@@ -108,7 +108,9 @@ class Trainer:
         for stage in self.job.stages:
             if not reason and self.step < min(stage.last_step, last_step):
                 self._train_stage(stage, min(stage.last_step, last_step))
-                gc.collect()  # DeepSpeed's objects form cycles, and the next stage needs the memory
+                # DeepSpeed's objects form cycles, some behind finalisers, and the next stage needs the memory.
+                while gc.collect():
+                    pass
                 self.writer.wait()
                 on_every_rank(self.batches.raise_failure)
                 self.source = CheckpointSource(Checkpoint.of_step(self.writer.root, self.step))

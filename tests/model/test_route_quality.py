@@ -26,7 +26,7 @@ def test_worked_example():
 
 @pytest.mark.parametrize("scratch", [1, 2**21])
 def test_a_pack_gives_the_sum_of_its_documents(scratch, monkeypatch):
-    monkeypatch.setattr("sksa_train.ops.plan.twin._CPU_SCRATCH", scratch)
+    monkeypatch.setattr("sksa_train.ops.plan.tiles._CPU_SCRATCH", scratch)
     own, lengths = SksaConfig(block_size=2, budget=6, sink_tokens=2, local_window=4), [40, 3, 13, 150, 21]
     torch.manual_seed(0)
     shapes = [(1, 4, 8), (1, 2, 8), (1, 3, 4), (0.5, 4), (1, 3)]  # per token, and the rest

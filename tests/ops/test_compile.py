@@ -56,7 +56,12 @@ def test_every_kernel_compiles_and_fits(arch):
 
 @pytest.mark.parametrize(
     ("shape", "kernels", "n_hot"),
-    [("published int8", (), 13), ("published_gqa", ("_tile|teacher",), 10), ("dsa", (), 13)],
+    [
+        ("published int8", (), 13),
+        ("published_gqa", ("_tile|teacher",), 10),
+        ("dsa", (), 13),
+        ("smollm2", ("query_tile",), 7),
+    ],
 )
 def test_hot_kernels_use_hoppers_tensor_cores_well(shape, kernels, n_hot):
     entries = [entry for entry in report(90, shape, *kernels) if entry["shape"] != "int8"]

@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import threading
 import venv
+from concurrent.futures import Future
 from dataclasses import replace
 from importlib.metadata import distribution
 from pathlib import Path
@@ -49,6 +51,7 @@ def test_the_whole_script_at_tiny_size_from_a_bare_checkout(tmp_path):
     shutil.copy(ROOT / "pyproject.toml", outside)
     before = set(outside.rglob("*"))
     command = [bare_python(tmp_path / "venv"), "-B", "-m", "benchmarks.gpu_check", "--tiny", "--seconds", "3000"]
+    command += ["--parts", *gpu_check.SHARES]
     environment = os.environ | {"HOME": str(outside), "TMPDIR": str(outside), "PYTHONPATH": ""}
     result = subprocess.run(
         [*command, "--output", output], cwd=outside, env=environment, capture_output=True, text=True
@@ -59,9 +62,9 @@ def test_the_whole_script_at_tiny_size_from_a_bare_checkout(tmp_path):
     found = {
         name: part["rows"] for name, part in json.loads((output / "interpreter.json").read_text())["parts"].items()
     }
-    sizes = {"tests": 2, "compiling": 3, "tuning": 2, "attention": 10, "indexer": 8, "step": 2, "int8": 8, "flex": 3}
-    assert {name: len(rows) for name, rows in found.items()} == sizes | {"demo": 1, "conversion": 1}
-    assert found["demo"][0]["status"] == "skipped" and "pydantic" in found["demo"][0]["reason"]
+    sizes = {"tests": 2, "compiling": 2, "tuning": 2, "attention": 10, "indexer": 8, "step": 2, "int8": 8, "flex": 3}
+    assert {name: len(rows) for name, rows in found.items()} == sizes | {"training": 1}
+    assert found["training"][0]["status"] == "skipped" and "pydantic" in found["training"][0]["reason"]
     for row in found["attention"] + found["indexer"] + found["flex"] + found["int8"][2:]:
         assert row["ratio"] == pytest.approx(row["baseline_ms"] / row["ms"]) and row["name"] in result.stdout
     assert found["attention"][0]["union_factor"] > 1 and found["attention"][0]["error"] > 0
@@ -72,8 +75,8 @@ def test_the_whole_script_at_tiny_size_from_a_bare_checkout(tmp_path):
 
 
 def test_the_demos_part_trains():
-    ((_, measure),) = training.demo_rows(TINY)
-    assert measure()["last"]["stage"] == "sparse"
+    demo, *conversions = (future.result() for _, future in training.training_rows(TINY))
+    assert demo["last"]["stage"] == "sparse" and [x["status"] for x in conversions] == ["skipped"] * 2
 
 
 @pytest.mark.parametrize("ours", [2.1, float("nan")])
@@ -101,6 +104,14 @@ def test_a_failing_row_does_not_stop_the_next(tmp_path):
     *_, a, b = map(json.loads, (tmp_path / "log").read_text().splitlines())
     assert a["status"] == "failed" and "ZeroDivisionError" in a["reason"]
     assert b == {"name": "b", "status": "ok", "ms": 2}
+
+
+def test_a_slow_row_does_not_hold_up_those_beside_it(tmp_path):
+    slow, quick = Future(), Future()
+    quick.set_result({})
+    threading.Timer(0.2, slow.set_result, [{}]).start()
+    parts.run_rows([("slow", slow), ("quick", quick)], tmp_path / "log")
+    assert [json.loads(line)["name"] for line in (tmp_path / "log").read_text().splitlines()][2:] == ["quick", "slow"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tiny workload is the interpreter's")

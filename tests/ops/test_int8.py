@@ -178,3 +178,8 @@ def test_slots_are_sorted_across_steps_of_the_sort(kernels, device):
     down = torch.arange(1, 4, dtype=torch.int8).view(3, 1, 1), torch.ones(3, 1, 1)
     out = kernels.mix_experts(*moved(((ones.char(), ones), experts, ones, gate_up, down), device), torch.float32)
     assert torch.equal(out.round().long().cpu(), experts + 1)
+
+
+def test_experts_are_ranked_by_signed_score(backend, device):
+    scores = torch.tensor([[-3.0, -1.0, -2.0], [-5.0, 0.0, 0.5]], device=device)
+    assert int8_kernels_for(backend, scores).top_experts(scores, 2).tolist() == [[1, 2], [2, 1]]

@@ -81,6 +81,19 @@ def test_a_gradient_for_an_idle_expert_stops_the_run(monkeypatch):
         check_kernels(kernel_variants([config]), DEVICE, DTYPE)
 
 
+def test_routes_that_lie_under_a_tiles_windows_are_checked(monkeypatch):
+    real = attention_triton.route_bits
+
+    def without_the_near_keys(slab, per_word):
+        bits = real(slab, per_word)
+        bits[:, : attention_triton.NEAR_KEYS // INDEX.block_size // per_word] = 0
+        return bits
+
+    monkeypatch.setattr(attention_triton, "route_bits", without_the_near_keys)
+    with pytest.raises(KernelMismatch):
+        SelfCheck(DEVICE, DTYPE).attention(HEADS, 1, False, INDEX)
+
+
 def test_one_wrong_route_is_found(monkeypatch):
     spoil(monkeypatch, select_triton, "top_k_kernel", "Routes", lambda x: x[-1, -1].add_(1))
     with pytest.raises(KernelMismatch, match="routes"):

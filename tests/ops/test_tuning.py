@@ -74,19 +74,20 @@ def test_a_faster_candidate_that_is_wrong_loses(monkeypatch):
             args[kernel.arg_names.index("DV")].mul_(1.1)
 
     monkeypatch.setattr(launcher, "launch", spoiled)
-    with atomics_are_slow(monkeypatch):
+    with atomics_are_slow(monkeypatch), pytest.warns(UserWarning, match="left out .* dV"):
         assert tune_kernels([ATTENTION], CPU, DTYPE, 16)[BACKWARD] == list(candidates("sparse_backward", HEADS)[0])
 
 
-def test_no_candidate_starts_after_the_time_is_up(monkeypatch):
+def test_no_candidate_starts_after_the_time_is_up_and_the_next_run_goes_on(monkeypatch):
     with atomics_are_slow(monkeypatch):
-        assert tune_kernels([ATTENTION], CPU, DTYPE, 16, seconds=0)[BACKWARD] != list(TWO_PASSES)
+        assert tune_kernels([ATTENTION], CPU, DTYPE, 16, seconds=0) == {}
+        assert tune_kernels([ATTENTION], CPU, DTYPE, 16)[BACKWARD] == list(TWO_PASSES)
 
 
 def test_a_cache_that_cannot_be_written_costs_a_line(tmp_path):
     (tmp_path / "cache").touch()
     lines = []
-    assert tune_kernels([ATTENTION], CPU, DTYPE, 16, seconds=0, report=lines.append).keys() == {BACKWARD, FORWARD}
+    assert tune_kernels([ATTENTION], CPU, DTYPE, 16, report=lines.append).keys() == {BACKWARD, FORWARD}
     assert "SKSA_TUNING_DIR" in lines[-1]
 
 

@@ -127,14 +127,15 @@ def int8_product_kernel(
 def top_experts_kernel(
     Probabilities, Experts, n_rows, TOP_K: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr
 ):
-    """Likeliest first, and the lower index on a tie. Padding is zero, so it loses to every expert."""
+    """Likeliest first, and the lower index on a tie. Scores may be negative."""
     rows, live = _own_rows(n_rows, ROWS)
-    ranks = _magnitude_bits(load_rows(Probabilities, rows, live, WIDTH, PADDED))
-    expert = tl.arange(0, PADDED)[None, :]
+    scores, expert = load_rows(Probabilities, rows, live, WIDTH, PADDED), tl.arange(0, PADDED)[None, :]
+    LOWEST: tl.constexpr = -(2**31)  # for the padding, and for the experts already taken
+    ranks = tl.where(expert < WIDTH, tl.where(scores < 0, -_magnitude_bits(scores), _magnitude_bits(scores)), LOWEST)
     for choice in range(TOP_K):
         best = tl.min(tl.where(ranks == tl.max(ranks, 1)[:, None], expert, PADDED), 1)
         tl.store(Experts + rows * TOP_K + choice, best, mask=live)
-        ranks = tl.where(expert == best[:, None], -1, ranks)
+        ranks = tl.where(expert == best[:, None], LOWEST, ranks)
 
 
 @triton.jit(do_not_specialize=["n_slots"])

@@ -64,16 +64,18 @@ class SelfCheck:
     def attention(
         self, shape: HeadShape, n_spans: int, biased: bool, index: IndexShape | None, in_groups: bool = False
     ) -> None:
-        selection, first_key = None, 0
+        selection, row = None, torch.arange(_ROWS)[:, None]
+        lo = torch.arange(n_spans) * _SPAN + row // 4
         if index:
+            # As in a model, a row's window starts where its candidates end, and later rows choose from under it.
             indexer, candidates = self._indexer(index)
+            candidates = candidates._replace(counts=(candidates.counts.min() + row[:, 0] // 5).int())
             selection = Selection(select_routes(indexer, candidates, index.top_k, index.sinks, "torch"), candidates)
-            first_key = len(indexer.key) * index.block_size
-        lo = first_key + torch.arange(n_spans) * _SPAN + torch.arange(_ROWS)[:, None] // 4
+            lo = torch.arange(n_spans) * _SPAN + ((candidates.origin + candidates.counts) * index.block_size)[:, None]
         spans = torch.stack([lo, lo + _SPAN - _ROWS // 4], -1).int()
         visibility = Visibility(spans, torch.arange(n_spans) * 0.5 if biased else None, selection)
         query, grad = (self._normal(_ROWS, shape.heads, shape.dim) for _ in range(2))
-        key, value = (self._normal(first_key + n_spans * _SPAN, shape.kv_heads, shape.dim) for _ in range(2))
+        key, value = (self._normal(int(spans.max()) + 3, shape.kv_heads, shape.dim) for _ in range(2))
 
         def run(backend: str, visibility: Visibility, grad: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
             q, k, v = (x.detach().requires_grad_() for x in inputs)

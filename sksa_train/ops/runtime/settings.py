@@ -43,6 +43,8 @@ _WARP_GROUPS: _Table = {
     "int8_product": [(128, 256, 8, 3), (128, 128, 4, 4), (128, 128, 8, 4)],
     "int8_experts": [(128, 128, 8, 3), (64, 128, 4, 4), (128, 256, 8, 3)],
 }
+# Heads of up to 64 leave the registers for longer steps.
+_NARROW_BACKWARD: list[tuple[int, ...]] = [(128, 64, 8, 3), TWO_PASSES, (128, 32, 4, 3)]
 # On sm_100 the wider int8 tile would spill registers as it is scaled.
 _TENSOR_MEMORY: _Table = _WARP_GROUPS | {"int8_product": [(128, 128, 8, 3), (128, 128, 4, 4)]}
 # Other GPUs keep a product's operands in registers, and may have only 99 KiB of shared memory.
@@ -86,6 +88,8 @@ def candidates(name: str, *operands: Tensor) -> list[Settings]:
     table = {9: _WARP_GROUPS, 10: _TENSOR_MEMORY}.get(architecture(operands[0].device) // 10, _WARPS)
     row_bytes = max(padded_dim(x.shape[-1]) * x.element_size() for x in operands)
     in_fp32 = any(x.element_size() == 4 for x in operands)  # no tensor cores then
+    if table is _WARP_GROUPS and row_bytes <= 128:
+        table = table | dict.fromkeys(("span_backward", "sparse_backward"), _NARROW_BACKWARD)
     shrink = 1 if name.startswith("int8") else max(row_bytes // 256, 1 + in_fp32)
     listed = [Settings(*x) for x in (_WARPS if in_fp32 else table)[name]]
     if shrink == 1:

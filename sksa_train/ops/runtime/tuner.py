@@ -5,12 +5,12 @@ candidate is another pair of kernels, ranks must agree, and inference must never
 """
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from triton import TritonError
+from triton import OutOfResources, TritonError
 
 from sksa_train.ops.runtime.settings import Settings, architecture, assuming, noting_problems, trying
 from sksa_train.ops.runtime.tuning_cache import cache_file, store, tuned_on
@@ -23,7 +23,7 @@ Tuned = dict[str, list[int]]
 
 class Trial(NamedTuple):
     prepare: Callable[[torch.device], Callable[[], object]]  # makes inputs there, and returns the call to time
-    check: Callable[[], object]  # runs the same kernels, and raises a RuntimeError if they disagree with their twins
+    check: Callable[[], object]  # runs the same kernels, and raises if they disagree with their twins
 
 
 def tune(
@@ -34,7 +34,7 @@ def tune(
     rank: int = 0,
     report: Callable[[str], None] = print,
 ) -> Tuned:
-    """Time whatever no rank's cache holds, the first trials first. Returns the settings of all their problems.
+    """Time whatever no rank's cache holds, the first trials first. Returns the settings of their settled problems.
 
     Ranks with the same kind of GPU share the work, and all end with the same settings, in memory and on disk.
     """
@@ -64,7 +64,7 @@ def tune(
             store(device, tuned)
         except OSError as error:
             report(f"the tuned settings were not saved ({error}); set SKSA_TUNING_DIR to a folder that can hold them")
-    return {key: tuned[key] for key in problems}
+    return {key: tuned[key] for key in problems if key in tuned}
 
 
 def _problems_of(trial: Trial, device: torch.device) -> dict[str, list[Settings]]:
@@ -88,15 +88,24 @@ def _fastest(work: list[tuple[Trial, dict[str, list[Settings]]]], device: torch.
         for key, listed in problems.items()
         for place, candidate in enumerate(listed[1:])
     )
+    unsettled = set()
     for _, number, key, candidate in queue:
         if time.monotonic() >= deadline:
-            break
-        # A candidate that does not compile, does not fit or is wrong simply loses.
-        with suppress(TritonError, RuntimeError), trying(best | {key: candidate}):
-            if (taken := _seconds(runs[number], device)) < _WORTHWHILE * times[number]:
-                work[number][0].check()
-                best[key], times[number] = candidate, taken
-    return {key: list(settings) for key, settings in best.items()}
+            unsettled |= {key} if best[key] == work[number][1][key][0] else set()
+            continue
+        try:
+            with trying(best | {key: candidate}):
+                if (taken := _seconds(runs[number], device)) < _WORTHWHILE * times[number]:
+                    work[number][0].check()
+                    best[key], times[number] = candidate, taken
+        except OutOfResources:
+            pass  # it does not fit this GPU
+        except torch.AcceleratorError:
+            raise  # after which the device can run nothing
+        except (TritonError, RuntimeError, AssertionError) as error:
+            warnings.warn(f"tuning left out {candidate} for {key}: {error}", stacklevel=1)
+    # A default that still has untried rivals is left out, so that the next run goes on with them.
+    return {key: list(settings) for key, settings in best.items() if key not in unsettled}
 
 
 def _seconds(run: Callable[[], object], device: torch.device) -> float:
