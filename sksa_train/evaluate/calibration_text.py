@@ -13,6 +13,7 @@ import torch
 import yaml
 
 from sksa_train.data.builtin import BUILTIN, builtin_files
+from sksa_train.data.contents import verify
 from sksa_train.data.corpus import bos_id, is_corpus
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.inputs import InputFile, find_inputs
@@ -28,6 +29,7 @@ from sksa_train.hf.verify import sample_length
 _CALIBRATION_SHAPE, _LEAST_TOKENS = (16, 512), 256
 _HELD_OUT_TOKENS, _HELD_OUT_LENGTHS = 4096, (1024, 16384)
 _FILES, _CHARACTERS = 16, 2**19  # the most that is read of one named input
+_VERIFIED_BYTES = 2**32  # one process would take too long over a larger corpus
 
 
 class Text(NamedTuple):
@@ -93,6 +95,9 @@ class _Reader:
         # A mixture can have thousands of corpora, and each that is mapped holds a file descriptor.
         shares = list(map(float, data.shares.values()))
         dealt = _deal(shares, [x.n_tokens for x in data.shares], _FILES, _HELD_OUT_LENGTHS[0])
+        for corpus, n in zip(data.shares, dealt, strict=True):
+            if n and corpus.token_file.size <= _VERIFIED_BYTES:
+                verify(corpus, self.vocab_size)
         # A chosen corpus also stands for those passed over, and a short one keeps its own share.
         parts = zip(data.shares, np.maximum(shares, dealt / dealt.sum()), dealt, strict=True)
         return [Text(corpus.prefix, corpus.tokens, weight * share) for corpus, share, n in parts if n]

@@ -14,7 +14,7 @@ from sksa_train.data.corpus import Corpus
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.tokenizer import Encoder, load_tokenizer, vocabulary_hash
 from sksa_train.errors import UserError
-from sksa_train.evaluate.texts import NEEDLES, Question, hide_numbers, longest_length, stretches
+from sksa_train.evaluate.texts import NEEDLES, Question, hide_numbers, longest_length, stretches, targets
 from sksa_train.hf.sources import Source
 from sksa_train.hf.tokenizer_files import check_fits
 from sksa_train.train.corpus_checks import content_hashes
@@ -79,6 +79,7 @@ class Texts:
         if (asked := max((self.seq_len, *settings.retrieval_lengths))) > longest:
             raise UserError(f"a length of {asked} is past the model's max_position_embeddings ({longest})")
         self.samples = {text: read(x, self.seq_len, settings.samples) for text, x in corpora.items()}
+        self.targets = {text: targets(x, self.seq_len, settings.samples) for text, x in corpora.items()}
         self.edges = np.unique(np.arange(_POSITION_BINS + 1) * (self.seq_len - 1) // _POSITION_BINS)
 
         self.grid: dict[str, Any] | None = None

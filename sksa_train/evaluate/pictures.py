@@ -41,9 +41,9 @@ def _perplexity(report: dict[str, Any]) -> Figure:
     variants, reference = _unswept(report), report["reference"]
     figure, grid = _grid(min(2, len(variants)), len(report["samples"]))
     for column, corpus in zip(grid.T, report["samples"], strict=True):
-        base = np.array(variants[reference]["data"][corpus]["perplexity_by_position"])
+        base = np.array(variants[reference]["data"][corpus]["perplexity_by_position"], float)
         for name, entry in variants.items():
-            curve = np.array(entry["data"][corpus]["perplexity_by_position"])
+            curve = np.array(entry["data"][corpus]["perplexity_by_position"], float)
             label = f"{name} {entry['data'][corpus]['perplexity']:.2f}"
             for axes, values in zip(column, (curve, 100 * (curve / base - 1)), strict=False):
                 axes.stairs(values, report["position_edges"], baseline=None, color=_COLOURS[name], label=label)

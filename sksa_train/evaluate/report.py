@@ -111,7 +111,7 @@ def _measure(variant: Variant, scorer: Scorer, texts: Texts, route_maps: dict[in
             if variant.name == "sparse" and not route_maps:
                 route_maps |= found.route_maps
             scores.append(found._replace(route_maps={}))
-        entry["data"][name] = _figures(scores, texts.edges)
+        entry["data"][name] = _figures(scores, texts.targets[name], texts.edges)
     if texts.grid and variant.budget is None:
         entry["retrieval"] = {}
         for task, questions in texts.questions.items():
@@ -121,11 +121,13 @@ def _measure(variant: Variant, scorer: Scorer, texts: Texts, route_maps: dict[in
     return entry
 
 
-def _figures(scores: Sequence[Scores], edges: np.ndarray) -> Report:
-    losses = np.stack([score.losses for score in scores])
-    by_position = np.add.reduceat(losses.mean(0), edges[:-1]) / np.diff(edges)
+def _figures(scores: Sequence[Scores], targets: np.ndarray, edges: np.ndarray) -> Report:
+    """A sample or a range of positions that has no target has None."""
+    losses = np.ma.masked_array([score.losses for score in scores], ~targets)
+    ranges = [np.ma.compressed(part) for part in np.split(losses, edges[1:-1], axis=1)]
+    by_position = [math.exp(part.mean()) if part.size else None for part in ranges]
     figures: Report = {"loss": float(losses.mean()), "perplexity": math.exp(losses.mean())}
-    figures |= {"loss_by_sample": losses.mean(1).tolist(), "perplexity_by_position": np.exp(by_position).tolist()}
+    figures |= {"loss_by_sample": losses.mean(1).tolist(), "perplexity_by_position": by_position}
     ties = {layer: np.sum([score.ties[layer] for score in scores], 0) for layer in scores[0].ties}
     figures["dead_layers"] = [layer for layer, sums in ties.items() if Ties(*sums).is_dead]
     figures["layers"] = {}

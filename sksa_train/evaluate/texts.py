@@ -23,11 +23,8 @@ def _n_stretches(corpus: Corpus, length: int) -> int:
     return sum(size // length * count for size, count in corpus.length_counts.items())
 
 
-def stretches(corpus: Corpus, length: int, count: int, vocab_size: int, opening: Sequence[int]) -> list[np.ndarray]:
-    """Up to `count`, spread evenly over the corpus. None overlaps another or leaves its document.
-
-    Each starts with `opening`: a model that was trained with a BOS token does badly without it.
-    """
+def _starts(corpus: Corpus, length: int, count: int) -> list[int]:
+    """Of up to `count` stretches, spread evenly over the corpus. None overlaps another or leaves its document."""
     if not (total := _n_stretches(corpus, length)):
         raise UserError(
             f"the longest document of {corpus.prefix} has {corpus.longest} tokens, fewer than {length}; "
@@ -41,11 +38,27 @@ def stretches(corpus: Corpus, length: int, count: int, vocab_size: int, opening:
         here, chosen = chosen[chosen < firsts[-1]], chosen[chosen >= firsts[-1]] - firsts[-1]
         within = np.searchsorted(firsts, here, "right") - 1
         starts += (corpus.extents(documents[within])[0] + (here - firsts[within]) * length).tolist()
-    found = [corpus.tokens[start : start + length].astype(np.int64) for start in starts]
+    return starts
+
+
+def stretches(corpus: Corpus, length: int, count: int, vocab_size: int, opening: Sequence[int]) -> list[np.ndarray]:
+    """Each starts with `opening`: a model that was trained with a BOS token does badly without it."""
+    found = [corpus.tokens[start : start + length].astype(np.int64) for start in _starts(corpus, length, count)]
     for tokens in found:
         corpus.check_ids(tokens, vocab_size)
         tokens[: len(opening)] = opening
     return found
+
+
+def targets(corpus: Corpus, length: int, count: int) -> np.ndarray:
+    """[stretches, length - 1]: whether the prediction from each position counts, by the corpus's loss mask."""
+    starts, mask = _starts(corpus, length, count), corpus.loss_mask
+    if mask is None:
+        return np.ones((len(starts), length - 1), bool)
+    counted = np.stack([mask[start + 1 : start + length] != 0 for start in starts])
+    if not counted.any():
+        raise UserError(f"the loss mask of {corpus.prefix} leaves no target in its samples; raise --samples")
+    return counted
 
 
 class Question(NamedTuple):

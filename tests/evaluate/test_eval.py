@@ -239,6 +239,17 @@ def test_an_earlier_report_is_kept(folder, tmp_path):
         evaluate(settings(folder, "dense", tmp_path))
 
 
+def test_a_loss_mask_is_applied(folder, tmp_path):
+    tokens = samples(folder)[:1]
+    write_corpus(tmp_path / "c", tokens.numpy(), 257)
+    (np.arange(LENGTH) >= 200).astype("<u2").tofile(tmp_path / "c_loss_mask.bin")
+    asked = settings(folder, "dense", tmp_path / "masked", data=[f"{tmp_path}/c"])
+    found = evaluate(asked)["variants"]["model"]["data"][f"{tmp_path}/c"]
+    labels = tokens.masked_fill(torch.arange(LENGTH) < 200, -100)
+    theirs = transformers.LlamaForCausalLM.from_pretrained(folder / "dense")(tokens, labels=labels).loss
+    assert found["loss"] == pytest.approx(theirs.item(), rel=1e-5)
+
+
 def test_a_half_zeroed_corpus_is_refused(folder, tmp_path):
     write_corpus(tmp_path / "c", samples(folder).numpy(), 257)
     with (tmp_path / "c.bin").open("r+b") as file:
