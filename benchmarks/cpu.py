@@ -22,8 +22,7 @@ from benchmarks import dsa_pipeline
 from benchmarks.routes import random_indexer, real_texts, teacher_routes
 from benchmarks.timing import best_times, peak_tensor_bytes
 from sksa_train.ops import sparse_attention
-from sksa_train.ops.attention.twin import selection_tile
-from sksa_train.ops.plan.twin import union_factor
+from sksa_train.ops.plan.twin import cheapest_tile, union_factor
 from sksa_train.ops.runtime.probes import drifting_indexer
 from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Selection
@@ -92,7 +91,9 @@ def attention() -> None:
         times = best_times(work) | best_times({"masked": lambda: results.append(masked())}, 1)  # noqa: B023
         torch.testing.assert_close(work["ours"](), results[0], rtol=1e-3, atol=1e-4)
         selection = Selection(routes, _candidates(lengths))
-        factor = union_factor(selection, selection_tile(HEADS // KV_HEADS), sum(lengths) // BLOCK)
+        factor = union_factor(
+            selection, cheapest_tile(selection, HEADS // KV_HEADS, KV_HEADS, WINDOW), sum(lengths) // BLOCK
+        )
         ratios = " | ".join(f"{times[other] / times['ours']:.1f}x" for other in ("dense", "masked"))
         tokens = f"{sum(lengths):,}" + (f" in {len(lengths)} documents" if len(lengths) > 1 else "")
         print(f"| {name} | {tokens} | {factor:.1f} | {times['ours']:.2f} | {ratios} |", flush=True)
@@ -126,7 +127,7 @@ def scaling() -> None:
 
 
 def pipeline() -> None:
-    """Top-k, attention and sparse KL with backward, against Megatron-Core's DSA functions."""
+    """Top-k, attention and sparse KL with backward, against Megatron-Core 0.21's chunked DSA."""
     dsa_pipeline.compare(8192)
 
 

@@ -32,7 +32,7 @@ def main() -> None:
     args = parser.parse_args()
     settings = Settings(args.models[0], Path(), args.data, args.seq_len, args.samples, retrieval=False)
     with tempfile.TemporaryDirectory() as scratch:
-        texts = Texts(settings, open_source(settings.source), Path(scratch))
+        texts = Texts(settings, open_source(settings.source), None, Path(scratch))
     reference: dict[str, np.ndarray] = {}
     for name in args.models:
         model = load_model(name, device=fastest_device())

@@ -3,6 +3,7 @@
 PyTorch's default, MKL, leaves AVX-512 unused on AMD processors and runs at less than half speed.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 # oneDNN's set-up pays off from this many multiply-adds; for a decoding step's few rows, from this many weights.
 _MIN_WORK, _MIN_ROWS, _MIN_WEIGHTS = 2**23, 32, 2**19
+_MIN_BATCH_WORK = 2**22
 
 
 def prefers_onednn(a: Tensor, b: Tensor) -> bool:
@@ -27,10 +29,34 @@ def matmul_nt(a: Tensor, b: Tensor) -> Tensor:
     if a.dim() == 3 and len(a) == 1:
         return matmul_nt(a[0], b[0])[None]
     if not prefers_onednn(a, b):
-        return a @ b.mT
+        return bmm(a, b.mT) if a.dim() == 3 else a @ b.mT
     # oneDNN has fast kernels for dense operands only.
     dense = b if b.is_contiguous() or b.mT.is_contiguous() else b.contiguous()
     return torch.ops.mkldnn._linear_pointwise(a, dense, None, "none", [], "")
+
+
+def _bmm_on_onednn(a: Tensor, b: Tensor) -> Tensor:
+    """PyTorch hands a batch to oneDNN only if it may round to bf16, which oneDNN does only with AMX."""
+    setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    earlier, setting.fp32_precision = setting.fp32_precision, "bf16"
+    try:
+        return a @ b
+    finally:
+        setting.fp32_precision = earlier
+
+
+@cache
+def _onednn_batches_stay_fp32() -> bool:
+    if not _HAS_ONEDNN or torch.cpu._is_amx_tile_supported():
+        return False
+    fine = torch.full((4, 256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")  # bf16 would make it 1
+    return torch.equal(_bmm_on_onednn(fine, torch.eye(256, out=torch.empty_like(fine[0])).repeat(4, 1, 1)), fine)
+
+
+def bmm(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b for equal batches, without autograd. oneDNN generates code for each shape, so callers keep to a few."""
+    is_large = a.is_cpu and a.dtype == torch.float32 and a.numel() * b.shape[-1] >= _MIN_BATCH_WORK
+    return _bmm_on_onednn(a, b) if is_large and torch.backends.mkldnn.enabled and _onednn_batches_stay_fp32() else a @ b
 
 
 def matmul_tn(a: Tensor, b: Tensor) -> Tensor:

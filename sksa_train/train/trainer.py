@@ -76,7 +76,7 @@ class Trainer:
             host_group("checkpoints", recipe.parallel.timeout_minutes),
             recipe.checkpoint.keep,
             keep_steps={stage.last_step for stage in job.stages},
-            attachments=carried_files(job, self.tokenizer),
+            attachments=on_every_rank(lambda: carried_files(job, self.tokenizer)),
         )
         cleanup.callback(self.writer.close)
         self.reporter: Reporter | None = None

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sksa_train.ops.plan.gathering import exact
 from sksa_train.ops.visibility import Visibility
 
-flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _LEAST_ROWS = 64  # shorter runs are faster in batches of tiles
 
 
@@ -22,33 +23,40 @@ class CausalRun(NamedTuple):
     first_key: int
     diagonal: int
 
-    def _parts(self, key: Tensor, value: Tensor) -> Iterator[tuple[slice, bool, Tensor, Tensor]]:
+    def _parts(self, key: Tensor, value: Tensor, width: int) -> Iterator[tuple[slice, bool, Tensor, Tensor]]:
         """The keys under the causal mask, then any before them, which every row sees."""
         end = self.diagonal + self.rows.stop - self.rows.start
         for keys, is_causal in ((slice(self.diagonal, end), True), (slice(self.first_key, self.diagonal), False)):
             if keys.stop > keys.start:
-                yield keys, is_causal, _heads_first(key[keys]), _heads_first(value[keys])
+                yield keys, is_causal, _for_flash(key[keys], width), _for_flash(value[keys], width)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        q = _heads_first(query[self.rows])
-        (out, lse), *earlier = (flash(q, k, v, 0.0, causal, scale=scale) for _, causal, k, v in self._parts(key, value))
+    def forward(self, query: Tensor, key: Tensor, value: Tensor | None, out: Tensor, lse: Tensor, scale: float) -> None:
+        """Fill in these rows of `out` and `lse`."""
+        value = key if value is None else value
+        width = max(key.shape[2], value.shape[2])
+        q = _for_flash(query[self.rows], width)
+        parts = (_flash(q, k, v, 0.0, is_causal, scale=scale) for _, is_causal, k, v in self._parts(key, value, width))
+        (own_out, own_lse), *earlier = parts
         for other_out, other_lse in earlier:
-            out, lse = out.lerp_(other_out, (other_lse - lse).sigmoid()[..., None]), lse.logaddexp(other_lse)
-        return out[0].transpose(0, 1), lse[0].T
+            own_out.lerp_(other_out, (other_lse - own_lse).sigmoid()[..., None])
+            own_lse = own_lse.logaddexp(other_lse)
+        out[self.rows], lse[self.rows] = own_out[0, ..., : out.shape[2]].transpose(0, 1), own_lse[0].T
 
     def backward(self, inputs: tuple[Tensor, ...], totals: tuple[Tensor, Tensor, Tensor], scale: float) -> None:
         """From query, key, value, out, lse and grad, add to the gradients of the first three."""
-        query, key, value, *by_row = inputs
-        q, out, lse, grad = (_heads_first(x[self.rows]) for x in (query, *by_row))
-        for keys, causal, k, v in self._parts(key, value):
-            parts = flash_backward(grad, q, k, v, out, lse, 0.0, causal, scale=scale)
+        query, key, value, out, lse, grad = inputs
+        width = max(key.shape[2], value.shape[2])
+        q, out, grad = (_for_flash(x[self.rows], width) for x in (query, out, grad))
+        for keys, is_causal, k, v in self._parts(key, value, width):
+            parts = _flash_backward(grad, q, k, v, out, lse[self.rows].T[None], 0.0, is_causal, scale=scale)
             for total, place, part in zip(totals, (self.rows, keys, keys), parts, strict=True):
-                total[place] += part[0].transpose(0, 1)
+                total[place].add_(part[0, ..., : total.shape[2]].transpose(0, 1))
 
 
-def _heads_first(x: Tensor) -> Tensor:
-    """The flash operator reads the last dimension as if it were contiguous."""
-    return exact(x).contiguous().transpose(0, 1)[None]
+def _for_flash(x: Tensor, width: int) -> Tensor:
+    """The flash operator takes one head size, and reads each head as contiguous. Zeros change no product."""
+    x = exact(x).contiguous() if x.shape[2] == width else F.pad(exact(x), (0, width - x.shape[2])).contiguous()
+    return x.transpose(0, 1)[None]
 
 
 def causal_runs(visibility: Visibility) -> list[CausalRun]:

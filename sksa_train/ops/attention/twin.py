@@ -1,30 +1,20 @@
-"""The attention kernels' PyTorch twin: gather each tile's keys, then call the CPU flash operator."""
+"""The attention kernels' PyTorch twin: gather each tile's keys, then batched products around one softmax."""
 
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from sksa_train.ops.attention.causal_runs import causal_runs, flash, flash_backward
+from sksa_train.ops.attention.causal_runs import causal_runs
+from sksa_train.ops.matmul import bmm
 from sksa_train.ops.plan.gathering import exact, gather, slot_mask
-from sksa_train.ops.plan.tiles import ceil_div, tile_batches, tile_hull, tiled
-from sksa_train.ops.plan.twin import selected_unions
+from sksa_train.ops.plan.tiles import ceil_div, few_sizes, tile_batches, tile_hull, tiled
+from sksa_train.ops.plan.twin import cheapest_tile, selected_unions
 from sksa_train.ops.visibility import Visibility
 
-# Elements of gathered keys, or of their mask, per call: enough to share among threads, few enough to stay in cache.
-_BATCH_ELEMENTS = 2**21
-
-
-def selection_tile(group: int) -> int:
-    """Longer tiles gather less often, but compute more pairs that no row asked for."""
-    return 32 if group == 1 else 16 if group < 8 else 8
-
-
-def _equally_wide(*tensors: Tensor) -> list[Tensor]:
-    """The flash operator takes one head size. Zeros change no product."""
-    width = max(x.shape[2] for x in tensors)
-    return [x if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])) for x in tensors]
+# Logits, or elements of gathered keys, per batch: enough to share among threads, few enough to stay in cache.
+_BATCH_ELEMENTS = 2**19
+_HIDDEN = -1e30  # finite, so that a row that sees nothing makes no NaN
 
 
 class TorchAttention:
@@ -36,88 +26,90 @@ class TorchAttention:
         self.runs = causal_runs(visibility)
         for run in self.runs:
             hi[run.rows] = lo[run.rows]  # the tiles leave these rows alone
-        selection = visibility.selection
-        if selection is not None and not selection.candidates.counts.any():
-            selection = None
-        if selection is None:
-            seen = int((hi - lo).sum()) // self.n_rows
-            tile = 32 if seen < 512 else 64 if seen < 2048 else 256
+        selection, seen = visibility.selection, int((hi - lo).sum()) // self.n_rows
+        if selection is not None and selection.candidates.counts.any():
+            tile = cheapest_tile(selection, self.group, self.kv_heads, seen)
         else:
-            tile = selection_tile(self.group)
-        self.tile = tile = min(tile, self.n_rows)
+            selection, tile = None, min(32 if seen < 512 else 64, self.n_rows)
+        self.tile = tile
         self.lo, self.hi = tiled(lo, tile), tiled(hi, tile)
         self.bias = [0.0] * lo.shape[1] if visibility.span_bias is None else visibility.span_bias.tolist()
-        self.start, widths = tile_hull(lo, hi, tile)
-        self.unions = None
+        self.start, self.widths = tile_hull(lo, hi, tile)
+        self.unions, sees = None, (self.hi > self.lo).any(-1)
         if selection is not None:
             self.block_size = selection.candidates.block_size
             self.unions = selected_unions(selection, tile, ceil_div(self.n_keys, self.block_size))
-            widths = torch.cat([widths, self.unions.counts[:, None] * self.block_size], 1)
-        self.widths = widths
-        self.budget = _BATCH_ELEMENTS // max(key[0].numel(), tile * self.group)
+            self.widths = torch.cat([self.widths, self.unions.counts[:, None] * self.block_size], 1)
+            sees |= self.unions.slots.amax(-1) >= 0
+        self.is_idle = ~sees.flatten()[: self.n_rows]
+        self.budget = _BATCH_ELEMENTS // (self.kv_heads * max(key.shape[2], tile * self.group))
 
     def _batches(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Rows, the keys [tiles, U] that they read, and the mask [tiles, 1, tile * group, U]."""
-        for part in tile_batches(self.widths.sum(1).tolist(), self.budget):
+        """Tiles, their keys [tiles, Hkv, U] as rows of [Nk * Hkv, d], and the mask [tiles, 1, tile, 1, U]."""
+        for part in tile_batches([few_sizes(x) for x in self.widths.sum(1).tolist()], self.budget):
             widths = self.widths[part].amax(0).tolist()
-            mask = torch.empty(part.stop - part.start, self.tile, self.group, sum(widths), dtype=self.dtype)
-            masks, keys = mask.split(widths, -1), []
+            n_tiles, padding = part.stop - part.start, few_sizes(sum(widths)) - sum(widths)
+            mask = torch.full((n_tiles, self.tile, padding + sum(widths)), _HIDDEN, dtype=self.dtype)
+            masks, keys = mask[..., padding:].split(widths, -1), []
             for span, bias in enumerate(self.bias):
                 keys.append(self.start[part, span, None] + torch.arange(widths[span]))
                 at = keys[-1][:, None]
                 seen = (at >= self.lo[part, :, span, None]) & (at < self.hi[part, :, span, None])
-                masks[span].copy_(torch.where(seen, torch.tensor(bias, dtype=self.dtype), -torch.inf)[:, :, None])
-            if self.unions is not None and self.unions.slots is not None:
+                masks[span].masked_fill_(seen, bias)
+            if self.unions is not None:
                 size, count = self.block_size, widths[-1] // self.block_size
                 # Ordered by place within the block, so the block mask repeats in long runs.
                 keys.append((self.unions.blocks[part, None, :count] * size + torch.arange(size)[:, None]).flatten(1))
-                chosen = slot_mask(self.unions.slots[part], count, self.dtype)
-                masks[-1].unflatten(-1, (size, count)).copy_(chosen[:, :, None, None])
-            rows = slice(part.start * self.tile, min(self.n_rows, part.stop * self.tile))
-            yield rows, torch.cat(keys, 1).clamp_(max=self.n_keys - 1), mask.flatten(1, 2)[:, None]
+                chosen = slot_mask(self.unions.slots[part], count, self.dtype, _HIDDEN)
+                masks[-1].unflatten(-1, (size, count)).copy_(chosen[:, :, None])
+            padded = torch.cat([keys[0].new_zeros(n_tiles, padding), *keys], 1).clamp_(max=self.n_keys - 1)
+            yield part, padded[:, None] * self.kv_heads + torch.arange(self.kv_heads)[:, None], mask[:, None, :, None]
 
-    def _fold(self, x: Tensor) -> Tensor:
-        """[rows, H, ...] -> [tiles, Hkv, tile * group, ...]: a group's heads share their keys."""
-        x = tiled(exact(x), self.tile).unflatten(2, (self.kv_heads, self.group))
-        return x.transpose(1, 2).flatten(2, 3).contiguous()
+    def _fold(self, x: Tensor, part: slice) -> Tensor:
+        """These tiles of [N, H, ...] as [tiles, Hkv, tile * group, ...]: a group's heads share their keys."""
+        x = tiled(exact(x[part.start * self.tile : part.stop * self.tile]), self.tile)
+        return x.unflatten(2, (self.kv_heads, self.group)).transpose(1, 2).flatten(2, 3)
 
-    def _unfold(self, x: Tensor, into: Tensor) -> None:
-        x = x.unflatten(2, (self.tile, self.group)).transpose(1, 2).flatten(0, 1)
-        into.unflatten(1, (self.kv_heads, self.group)).copy_(x[: len(into)])
+    def _unfold(self, x: Tensor, into: Tensor, part: slice) -> None:
+        into = into[part.start * self.tile : part.stop * self.tile].unflatten(1, (self.kv_heads, self.group))
+        into.copy_(x.unflatten(2, (self.tile, self.group)).transpose(1, 2).flatten(0, 1)[: len(into)])
 
+    def _logits(self, q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
+        logits = bmm(q, k.mT)
+        logits.unflatten(2, (self.tile, self.group)).add_(mask)
+        return logits
+
+    @torch.autocast("cpu", enabled=False)
     def forward(self, query: Tensor, key: Tensor, value: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-        value = key if value is None else value
-        v_dim, (query, key, value) = value.shape[2], _equally_wide(query, key, value)
-        out = query.new_zeros(query.shape)
-        lse = query.new_zeros(query.shape[:2], dtype=self.dtype)
-        for rows, keys, mask in self._batches():
-            k, v = gather(key, keys).transpose(1, 2), gather(value, keys).transpose(1, 2)
-            tile_out, tile_lse = flash(self._fold(query[rows]), k, v, attn_mask=mask, scale=scale)
-            self._unfold(tile_out, out[rows])
-            self._unfold(tile_lse, lse[rows])
-        # The flash operator reports 0 for a row that sees nothing.
-        sees = (self.hi > self.lo).any(-1)
-        if self.unions is not None and self.unions.slots is not None:
-            sees |= (self.unions.slots >= 0).any(-1)
-        lse.masked_fill_(~sees.flatten()[: self.n_rows, None], -torch.inf)
+        out = query.new_empty(*query.shape[:2], 0 if value is None else value.shape[2])
+        lse = query.new_empty(query.shape[:2], dtype=self.dtype)
+        keys, values = key.flatten(0, 1), None if value is None else value.flatten(0, 1)
+        for part, rows, mask in self._batches():
+            logits = self._logits(self._fold(query, part) * scale, gather(keys, rows), mask)
+            weights = logits.softmax(-1)
+            self._unfold(logits.amax(-1) - weights.amax(-1).log_(), lse, part)
+            if values is not None:
+                self._unfold(bmm(weights, gather(values, rows)), out, part)
+        out[self.is_idle], lse[self.is_idle] = 0, -torch.inf
         for run in self.runs:
-            out[run.rows], lse[run.rows] = run.forward(query, key, value, scale)
-        return out[..., :v_dim].contiguous(), lse
+            run.forward(query, key, value, out, lse, scale)
+        return out, lse
 
+    @torch.autocast("cpu", enabled=False)
     def backward(
         self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, grad: Tensor, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dim, v_dim = key.shape[2], value.shape[2]
-        query, key, value, out, grad = _equally_wide(query, key, value, out, grad)
         dq = query.new_zeros(query.shape)
-        dk, dv = (key.new_zeros(key.shape, dtype=self.dtype) for _ in range(2))
-        for rows, keys, mask in self._batches():
-            k, v = gather(key, keys).transpose(1, 2), gather(value, keys).transpose(1, 2)
-            g, q, o, row_lse = (self._fold(x[rows]) for x in (grad, query, out, lse))
-            tile_dq, *tile_dkv = flash_backward(g, q, k, v, o, row_lse, 0.0, False, attn_mask=mask, scale=scale)
-            self._unfold(tile_dq, dq[rows])
-            for total, part in zip((dk, dv), tile_dkv, strict=True):
-                total.flatten(1).index_add_(0, keys.flatten(), part.transpose(1, 2).flatten(0, 1).flatten(1))
+        dk, dv = (x.new_zeros(x.shape, dtype=self.dtype) for x in (key, value))
+        keys, values, is_busy = key.flatten(0, 1), value.flatten(0, 1), ~self.is_idle[:, None, None]
+        is_busy = is_busy.expand(-1, query.shape[1], -1)
+        for part, rows, mask in self._batches():
+            q, k = self._fold(query, part) * scale, gather(keys, rows)
+            g, weights = self._fold(grad, part) * self._fold(is_busy, part), self._logits(q, k, mask).softmax(-1)
+            d_logits = torch._softmax_backward_data(bmm(g, gather(values, rows).mT), weights, -1, self.dtype)
+            self._unfold(bmm(d_logits, k).mul_(scale), dq, part)
+            dk.flatten(0, 1).index_add_(0, rows.flatten(), bmm(d_logits.mT, q).flatten(0, 2))
+            dv.flatten(0, 1).index_add_(0, rows.flatten(), bmm(weights.mT, g).flatten(0, 2))
         for run in self.runs:
             run.backward((query, key, value, out, lse, grad), (dq, dk, dv), scale)
-        return dq[..., :dim], dk[..., :dim].to(key.dtype), dv[..., :v_dim].to(value.dtype)
+        return dq, dk.to(key.dtype), dv.to(value.dtype)

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from sksa_train.ops.matmul import matmul_nt, matmul_tn
 from sksa_train.ops.plan.gathering import exact, gather, slot_mask
-from sksa_train.ops.plan.tiles import candidate_hull, round_up, tile_batches, tiled
-from sksa_train.ops.plan.twin import selected_unions
+from sksa_train.ops.plan.tiles import candidate_hull, few_sizes, round_up, tile_batches, tiled
+from sksa_train.ops.plan.twin import cheapest_tile, selected_unions
 from sksa_train.ops.select.twin import head_scores, merge_heads
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher
 
-_SPARSE_TILE, _DENSE_TILE = 16, 64
-_BATCH_KEYS = 4096
+_DENSE_TILE = 64
+_BATCH_KEYS, _BATCH_PAIRS = 4096, 2**16
 PROBABILITY_FLOOR = 1e-12  # inside the teacher's logarithm
 
 
 def _batches(
-    candidates: Candidates, routes: Tensor | None, n_blocks: int, dtype: torch.dtype
+    candidates: Candidates, routes: Tensor | None, n_blocks: int, rows_per_key: float, dtype: torch.dtype
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Rows, the blocks [tiles, U] that they cover, and the additive mask [tiles, tile, U]."""
     if routes is None:
@@ -27,18 +27,21 @@ def _batches(
         hi = lo + tiled(candidates.counts, _DENSE_TILE)[..., None]
         for part in tile_batches(counts.tolist(), _BATCH_KEYS // 2 // candidates.block_size):
             if count := int(counts[part].max()):
-                # oneDNN builds a kernel for each shape, so a lone tile's widths are few.
-                blocks = start[part, None] + torch.arange(round_up(count, 64) if len(lo[part]) == 1 else count)
+                # oneDNN builds a kernel for each shape, so the widths are few.
+                blocks = start[part, None] + torch.arange(
+                    round_up(count, 64) if len(lo[part]) == 1 else few_sizes(count)
+                )
                 mask = torch.where((blocks[:, None] >= lo[part]) & (blocks[:, None] < hi[part]), 0.0, -torch.inf)
                 rows = slice(part.start * _DENSE_TILE, part.stop * _DENSE_TILE)
                 yield rows, blocks.clamp(max=n_blocks - 1), mask.to(dtype)
         return
-    unions = selected_unions(Selection(routes, candidates), _SPARSE_TILE, n_blocks)
-    assert unions.slots is not None
-    for part in tile_batches(unions.counts.tolist(), _BATCH_KEYS // candidates.block_size):
-        if count := int(unions.counts[part].max()):
+    selection = Selection(routes, candidates)
+    tile = cheapest_tile(selection, rows_per_key, 1)
+    unions = selected_unions(selection, tile, n_blocks)
+    for part in tile_batches(unions.counts.tolist(), _BATCH_PAIRS // max(tile, 4) // candidates.block_size):
+        if count := min(few_sizes(int(unions.counts[part].max())), unions.blocks.shape[1]):
             blocks = unions.blocks[part, :count].clamp(max=n_blocks - 1).long()
-            rows = slice(part.start * _SPARSE_TILE, part.stop * _SPARSE_TILE)
+            rows = slice(part.start * tile, part.stop * tile)
             yield rows, blocks, slot_mask(unions.slots[part], count, dtype)
 
 
@@ -73,7 +76,9 @@ def kl_and_gradients(
     loss = torch.zeros((), dtype=torch.float64)
     d_query = indexer.query.new_zeros(indexer.query.shape)
     d_key, d_weight = (torch.zeros(x.shape, dtype=dtype) for x in indexer[1:])
-    for rows, blocks, mask in _batches(candidates, routes, len(indexer.key), dtype):
+    # An index key is gathered and has its gradient added, and meets each index head in three products.
+    rows_per_key = (teacher.query.shape[1] + 3 * indexer.query.shape[1]) / (teacher.key.shape[1] + 2)
+    for rows, blocks, mask in _batches(candidates, routes, len(indexer.key), rows_per_key, dtype):
         target = pooled_teacher(teacher, rows, blocks, mask, candidates.block_size)
         mass = target.sum(-1, keepdim=True)
         target /= mass.masked_fill(mass == 0, 1)

@@ -14,7 +14,7 @@ def gather(x: Tensor, index: Tensor) -> Tensor:
     return exact(x.index_select(0, index.flatten()).unflatten(0, index.shape))
 
 
-def slot_mask(slots: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+def slot_mask(slots: Tensor, width: int, dtype: torch.dtype, hidden: float = -torch.inf) -> Tensor:
     """[..., K] slots -> [..., width] additive mask."""
-    mask = torch.full((*slots.shape[:-1], width + 1), -torch.inf, dtype=dtype)
+    mask = torch.full((*slots.shape[:-1], width + 1), hidden, dtype=dtype)
     return mask.scatter_(-1, slots.long() + 1, 0.0)[..., 1:]

@@ -25,6 +25,11 @@ def round_up(a: _Count, multiple: int) -> _Count:
     return ceil_div(a, multiple) * multiple
 
 
+def few_sizes(size: int) -> int:
+    """Rounded up by at most an eighth, to one of eight sizes per doubling."""
+    return round_up(size, 1 << max(0, size.bit_length() - 4))
+
+
 def scratch_elements(device: torch.device) -> int:
     return _CPU_SCRATCH if device.type == "cpu" else _GPU_SCRATCH
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sksa_train.ops.matmul import matmul_nt
 from sksa_train.ops.plan.gathering import exact, gather
-from sksa_train.ops.plan.tiles import round_up, tile_batches, tile_members, tiles_within
+from sksa_train.ops.plan.tiles import few_sizes, round_up, tile_batches, tile_members, tiles_within
 from sksa_train.ops.visibility import Candidates, Indexer
 
 _TILE = 128
@@ -39,10 +39,10 @@ def _batches(candidates: Candidates) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 def _keys(key: Tensor, origins: np.ndarray, count: int) -> Tensor:
     """[tiles, count or more, e]"""
+    # Few distinct widths, because oneDNN generates code for each.
     if len(origins) == 1:
-        # Few distinct widths, because oneDNN generates code for each.
         return key[None, origins[0] : origins[0] + round_up(count, 128)]
-    return gather(key, torch.from_numpy(np.minimum(origins[:, None] + np.arange(count), len(key) - 1)))
+    return gather(key, torch.from_numpy(np.minimum(origins[:, None] + np.arange(few_sizes(count)), len(key) - 1)))
 
 
 def _top_ids(scores: np.ndarray, top_k: int) -> np.ndarray:
