@@ -26,7 +26,6 @@ class Sample(NamedTuple):
     corpus: Corpus
     starts: np.ndarray  # in the corpus's tokens
     sizes: np.ndarray
-    is_cut: np.ndarray  # its document began before it
     ends_document: np.ndarray
     masked: bool  # pieces are hidden from each other
     bos_id: int | None
@@ -60,8 +59,8 @@ class Sample(NamedTuple):
         self.corpus.check_ids(np.r_[tokens, following[has_target]], vocab_size)
         tokens = tokens.astype(np.int64)
         if self.bos_id is not None:
-            # The token that it replaces is still a target, at the end of the piece before.
-            tokens[(np.cumsum(self.sizes) - self.sizes)[self.is_cut]] = self.bos_id
+            # Where a document was cut, the token that it replaces is still a target, at the end of the piece before.
+            tokens[np.cumsum(self.sizes) - self.sizes] = self.bos_id
         return tokens, np.where(has_target, following.astype(np.int64), NO_TARGET)
 
 
@@ -74,7 +73,7 @@ class Phase(NamedTuple):
 class Mixture:
     """Weighted corpora, interleaved evenly. A phase goes on where the last left each corpus, and the last never ends.
 
-    `tokenizer_bos` starts each piece that is cut from a document. If it is None, each corpus's own record counts.
+    `tokenizer_bos` starts each piece of a document. If it is None, each corpus's own record counts.
     """
 
     def __init__(
@@ -106,8 +105,8 @@ class Mixture:
         source, drawn = next((source, before) for source, (before, after) in counts if after > before)
         phase = bisect_right(self.firsts, n) - 1
         (sweep, first), corpus = self._sweep(source, phase), self.corpora[source]
-        starts, sizes, is_cut, ends = map(np.concatenate, zip(*sweep.pieces(drawn - first), strict=True))
-        return Sample(corpus, starts, sizes, is_cut, ends, self.masked, self.bos_ids[source])
+        starts, sizes, ends = map(np.concatenate, zip(*sweep.pieces(drawn - first), strict=True))
+        return Sample(corpus, starts, sizes, ends, self.masked, self.bos_ids[source])
 
     def _new_row(self, source: int, unit: int) -> Documents | Windows:
         corpus = self.corpora[source]

@@ -25,7 +25,6 @@ class Pieces(NamedTuple):
 
     starts: np.ndarray  # in the corpus's tokens
     sizes: np.ndarray
-    is_cut: np.ndarray  # its document began before it
     ends_document: np.ndarray
 
 
@@ -78,7 +77,7 @@ class Documents:
             touched = slice(np.searchsorted(slots[1:], lo, "right"), np.searchsorted(slots[:-1], hi))
             begins, whole = slots[:-1][touched], lengths[touched]
             first, stop = np.maximum(lo - begins, 0), np.minimum(hi - begins, whole)
-            yield Pieces(starts[touched] + first, stop - first, first > 0, stop == whole)
+            yield Pieces(starts[touched] + first, stop - first, stop == whole)
 
     def moved(self, epoch: int, bounds: np.ndarray, to: Self) -> np.ndarray:
         """These stretches of slots, [n, 2], as those of the same tokens in a row with other padding."""
@@ -104,7 +103,7 @@ class Windows:
         self.total = max(1, corpus.n_tokens // unit) * unit  # as in KSA, the last part of a window is left out
 
     def pieces(self, epoch: int, lo: int, hi: int) -> Iterator[Pieces]:
-        yield Pieces(*(np.array([x]) for x in (lo, min(hi, self.corpus.n_tokens) - lo, lo > 0, True)))
+        yield Pieces(*(np.array([x]) for x in (lo, min(hi, self.corpus.n_tokens) - lo, True)))
 
     def moved(self, epoch: int, bounds: np.ndarray, to: Self) -> np.ndarray:
         """The windows of another length that lie wholly in these stretches."""

@@ -109,6 +109,12 @@ def test_every_piece_starts_with_bos_and_every_label_is_kept(tmp_path, known_fro
         assert (found == stored).all() and (labels == stored_labels).all()
 
 
+def test_documents_that_were_stored_without_bos_start_with_it_too(tmp_path):
+    write_corpus(tmp_path / "c", [np.arange(1, 5)] * 2, 10)
+    tokens, labels = Mixture([Corpus(str(tmp_path / "c"))], [1], [Phase(1, 8)], 0, tokenizer_bos=9)[0].read(10)
+    assert (tokens.tolist(), labels.tolist()) == ([9, 2, 3, 4] * 2, [2, 3, 4, -100] * 2)
+
+
 def test_a_flat_file_without_bos_is_given_none(tmp_path):
     mixture = Mixture([Corpus(write_flat(tmp_path / "f", range(1, 65)))], [1], [Phase(1, 8)], 0, tokenizer_bos=0)
     assert np.min(read(mixture, range(8))) == 1

@@ -50,7 +50,7 @@ def selected_unions(selection: Selection, tile: int, n_blocks: int) -> Unions:
         ids = tiled(ids, tile, -1).flatten(1)
         # Column 0 of both tables collects the ignored routes.
         columns = (ids - (start[part, None] - 1)).clamp_(min=0).long()
-        marks = routes.new_zeros(len(ids), width + 1).scatter_(1, columns, 1)
+        marks = routes.new_zeros(len(ids), int(lengths[part].max()) + 1).scatter_(1, columns, 1)
         marks[:, 0].zero_()
         numbers = marks.cumsum_(1)
         places = numbers.gather(1, columns)
