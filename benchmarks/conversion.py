@@ -1,9 +1,9 @@
 """A real conversion through the Triton kernels in bf16, beside the same one on their PyTorch twins.
 
 SmolLM2-135M's weights and Python's standard library go through warm-up, sparse training, export and the export's
-prefill, for S-KSA and for DSA. Without a GPU the kernels run in the interpreter, on the model's first layers.
+prefill, for S-KSA and for DSA. Without a GPU the kernels run in the interpreter, on fewer tokens.
 
-    python -m benchmarks.conversion [--layers 4] [--tokens 512] [--steps 3]
+    python -m benchmarks.conversion [--layers 30] [--tokens 320] [--steps 2]
 """
 
 import argparse
@@ -32,7 +32,7 @@ class Size(NamedTuple):
     steps: int  # of each stage
 
 
-ON_A_GPU, INTERPRETED = Size(30, 2048, 3), Size(4, 512, 3)
+ON_A_GPU, INTERPRETED = Size(30, 2048, 3), Size(30, 320, 2)
 
 
 def _recipe(method: str, folder: Path, size: Size) -> Path:
@@ -51,6 +51,8 @@ def _recipe(method: str, folder: Path, size: Size) -> Path:
         "tokenizer": MODEL,
         "data": {"train": "python_stdlib_held_out", "held_out": None},  # a twelfth of the library is enough
         "seq_len": size.tokens,
+        # The recipe's own at its 2,048 tokens, and less on shorter text, so that most rows still have to choose.
+        "model": {method: {"budget": max(64, size.tokens // 64 * 6), "local_window": max(16, size.tokens // 32)}},
         "dtype": "bfloat16",
         "log": {"every": 1},
         "wandb": {"mode": "disabled"},
