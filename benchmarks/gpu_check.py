@@ -34,7 +34,7 @@ SHARES = {
     "int8": 30,
     "flex": 200,  # only on request: compiling FlexAttention takes minutes
 }
-_TRAINERS_PACKAGES = ("deepspeed", "megatron", "pydantic", "matplotlib", "pyarrow", "typer", "wandb", "xxhash")
+_TRAINERS_PACKAGES = ("deepspeed", "megatron", "pydantic", "matplotlib", "pyarrow", "typer", "xxhash")
 # Where the libraries would write, if not told otherwise.
 _CACHES = (
     *("TMPDIR", "TRITON_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"),

@@ -12,7 +12,7 @@ from sksa_train.ops.runtime.self_check import HeadShape, IndexShape, OwnKeys
 from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 
-# Fitted to the union factors of SmolLM2-135M's attention, which docs/kernels.md gives.
+# Fitted to the union factors of SmolLM2-135M's attention, which docs/performance.md gives.
 _QUERY_MEMORY, _KEY_MEMORY, _QUERY_NOISE = 300, 32, 0.25
 _KEPT = 32  # a probe's last row keeps one block in so many
 _MOST_KEYS, _WINDOW, _CHUNK = 2**17, 1024, 8
