@@ -33,6 +33,7 @@ def executed_pairs(visibility: Visibility, n_keys: int, heads: int, kv_heads: in
         settings = planned.settings(name, key, key)
         tile, tile_heads = planned.tile_shape(settings)
         widths = tile_hull(*visibility.spans.unbind(-1), tile)[1]
+        widths[:, 0].clamp_(min=1)  # the first span always takes a step
         if selection := visibility.selection:
             size = selection.candidates.block_size
             unions = selected_unions(selection, tile, ceil_div(n_keys, size))

@@ -107,7 +107,8 @@ def sparse_attention(
         routes = (routes.clamp(-1, len(key) // block_size + 1)[..., None] * pieces + piece).flatten(1)
     selection = Selection(routes, candidates._replace(counts=candidates.counts * chooses))
     visibility = Visibility(spans, selection=selection)
-    return attend(query, key, value, visibility, _scale(scale, query), backend, deterministic).out
+    query, scale = _with_positive_scale(query, scale)
+    return attend(query, key, value, visibility, scale, backend, deterministic).out
 
 
 def dsa_kl_loss(
@@ -137,7 +138,8 @@ def dsa_kl_loss(
     )
     routes = None if indices is None else _routes(indices, query)
     rows = _locate_rows(actual_seq_qlen, actual_seq_kvlen, query, key)
-    teacher = Teacher(query.detach(), key.detach(), None, _scale(scale, query))
+    query, scale = _with_positive_scale(query.detach(), scale)
+    teacher = Teacher(query, key.detach(), None, scale)
     result = indexer_kl(teacher, indexer, rows.candidates(query.device), routes, backend, deterministic)
     return result.attach(*indexer) / max(1, len(query))
 
@@ -239,8 +241,10 @@ def _check_heads(query: Tensor, key: Tensor, whose: str = "") -> None:
     _require(query.shape[2] <= MAX_HEAD_DIM, f"{found}; the head size is at most {MAX_HEAD_DIM}")
 
 
-def _scale(scale: float | None, query: Tensor) -> float:
-    return query.shape[-1] ** -0.5 if scale is None else float(scale)
+def _with_positive_scale(query: Tensor, scale: float | None) -> tuple[Tensor, float]:
+    """The kernels mask and take maxima before they scale, so any other scale moves into the query."""
+    scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
+    return (query, scale) if scale > 0 else (-query, -scale) if scale < 0 else (query * 0, 1.0)
 
 
 def _describe(x: Tensor) -> str:

@@ -30,6 +30,16 @@ def test_output_and_gradients_match_a_dense_mask(seed, dtype, deterministic, bac
     assert_same_with_gradients(out, inputs, reference.attention(*exact, mask, scale), exact, dtype)
 
 
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_any_scale_is_taken(scale, backend, device):
+    case = Case.draw(1, device)
+    case.dim, case.top_k = 16, 20
+    inputs, indices = case.attention_inputs(), case.indices()
+    out = sparse_attention(*inputs, indices, *case.lengths, scale=scale, backend=backend)
+    exact, mask = in_fp64(*inputs), reference.visible(case.query_lengths, case.key_lengths, indices)
+    assert_same_with_gradients(out, inputs, reference.attention(*exact, mask, scale), exact)
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(("dim", "v_dim"), [(24, 16), (16, 40), (192, 128)])
 def test_values_may_have_another_width_than_keys(dim, v_dim, deterministic, backend, device):

@@ -42,7 +42,7 @@ def attend(
     exchange: Exchange | None = None,
     known: Attended | None = None,
 ) -> Attended:
-    """Attention of query [N, H, d] over key [Nk, Hkv, d] and value [Nk, Hkv, dv].
+    """Attention of query [N, H, d] over key [Nk, Hkv, d] and value [Nk, Hkv, dv], with a positive scale.
 
     With an `exchange`, `visibility` refers to the fetched keys, which backward fetches again
     instead of keeping. `known` is this call's earlier result, so that recompute can skip the work.

@@ -1,4 +1,4 @@
-"""Triton attention kernels. Logits are kept in base 2.
+"""Triton attention kernels. Logits are taken in base 2, and scaled only inside the exponent.
 
 `query_tile_kernel` takes a tile of queries, times the heads that share a key, against its spans and
 the gathered union of its selected blocks. It is the forward pass, and the backward with five
@@ -13,11 +13,11 @@ from sksa_train.ops.runtime.tiles import LOG2_E, add_to_rows, dot, load_rows, st
 
 
 @triton.jit
-def _forward_step(state, logits, v):
+def _forward_step(state, products, factor, v):
     """Online softmax. The running maximum starts finite, so a masked row never makes a NaN."""
     total, peak, mass = state
-    new_peak = tl.maximum(peak, tl.max(logits, 1))
-    weights = tl.exp2(logits - new_peak[:, None])
+    new_peak = tl.maximum(peak, tl.max(products, 1) * factor)
+    weights = tl.exp2(products * factor - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
     if v is not None:
         total = dot(weights, v, total * decay[:, None])
@@ -35,20 +35,34 @@ def _sum_by_key(weights, rows, TRANSPOSED: tl.constexpr):
 
 @triton.jit
 def _step(
-    state, inputs, logits, k, v, DK, DV, key_rows, exists,
-    DIM: tl.constexpr, V_DIM: tl.constexpr, TRANSPOSED: tl.constexpr,
+    state, inputs, products, factor, k, v, DK, DV, keys,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
-    """With P = softmax and dS = P (dO V^T - delta):  dV += P^T dO,  dK += dS^T Q,  dQ += dS K, before the scale."""
+    """With P = softmax and dS = P (dO V^T - delta):  dV += P^T dO,  dK += dS^T Q,  dQ += dS K, before the scale.
+
+    `products` are q . k, or -inf where a row does not see the key, and `factor` makes them logits.
+    """
     if len(inputs) == 1:
-        return _forward_step(state, logits, v)
+        return _forward_step(state, products, factor, v)
     else:
         q, grad, lse, delta = inputs
-        weights = tl.exp2(logits - lse[:, None])
+        weights = tl.exp2(products * factor - lse[:, None])
         d_logits = (weights * (dot(grad, tl.trans(v)) - delta[:, None])).to(q.dtype)
         if DK is not None:
-            add_to_rows(DV, key_rows, exists, _sum_by_key(weights.to(q.dtype), grad, TRANSPOSED), V_DIM, v.shape[1])
-            add_to_rows(DK, key_rows, exists, _sum_by_key(d_logits, q, TRANSPOSED), DIM, k.shape[1])
+            add_to_rows(DV, keys, _sum_by_key(weights.to(q.dtype), grad, TRANSPOSED), V_DIM, KV_HEADS)
+            add_to_rows(DK, keys, _sum_by_key(d_logits, q, TRANSPOSED), DIM, KV_HEADS)
         return (dot(d_logits, k, state[0]),)
+
+
+@triton.jit
+def _chosen(words, step, live, TILE: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
+    """[rows, COLUMNS]: the rows' choices in one step, from a word of bits for every 32 blocks."""
+    WORDS: tl.constexpr = (COLUMNS // BLOCK + 31) // 32
+    slot = (tl.arange(0, COLUMNS) // BLOCK)[None, :]
+    word = tl.load(words + step * (WORDS * TILE), mask=live, other=0)[:, None]
+    for later in tl.static_range(1, WORDS):
+        word = tl.where(slot >= 32 * later, tl.load(words + (step * WORDS + later) * TILE, live, 0)[:, None], word)
+    return (word & (1 << (slot % 32))) != 0
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -69,6 +83,12 @@ def query_tile_kernel(
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
     first_head = tl.program_id(1) * TILE_HEADS
     kv_head = first_head // (HEADS // KV_HEADS)
+    K += kv_head * DIM
+    if V is not None:
+        V += kv_head * V_DIM
+    if DK is not None:
+        DK, DV = DK + kv_head * DIM, DV + kv_head * V_DIM
+    factor = scale * LOG2_E
     member = tl.arange(0, ROWS) // TILE_HEADS
     token = tile * TILE + member
     live = (member < TILE) & (token < n_rows)
@@ -88,8 +108,7 @@ def query_tile_kernel(
 
     if Unions is not None:
         SLOTS: tl.constexpr = COLUMNS // BLOCK
-        words = Bits + tile * (capacity // SLOTS) * TILE + member
-        bit = tl.full([COLUMNS], 1, Bits.dtype.element_ty) << (tl.arange(0, COLUMNS) // BLOCK)
+        words = Bits + tile * (capacity // min(SLOTS, 32)) * TILE + member
 
     for span in tl.static_range(SPANS):
         lo = tl.load(Spans + (token * SPANS + span) * 2, mask=live, other=0)
@@ -99,33 +118,33 @@ def query_tile_kernel(
         if NEAR > 0:
             begin = begin // BLOCK * BLOCK
         shared_lo, shared_hi = tl.max(lo), tl.min(tl.where(live, hi, end))
+        if span == 0:  # told of at least one step, the assembler overlaps the products' instructions
+            end = tl.maximum(end, begin + 1)
+            tl.assume(end > begin)
         for start in range(begin, end, COLUMNS):
-            keys = start + tl.arange(0, COLUMNS)
-            key_rows = keys.to(tl.int64) * KV_HEADS + kv_head
-            k = load_rows(K, key_rows, keys < end, DIM, PADDED)
-            v = None if V is None else load_rows(V, key_rows, keys < end, V_DIM, V_PADDED)
-            logits = dot(q, tl.trans(k)) * (scale * LOG2_E)
+            place = start + tl.arange(0, COLUMNS)
+            keys = tl.minimum(place, end - 1)  # nobody sees the repeats, so their gradients are zero
+            k = load_rows(K, keys, None, DIM, PADDED, KV_HEADS)
+            v = None if V is None else load_rows(V, keys, None, V_DIM, V_PADDED, KV_HEADS)
+            products = dot(q, tl.trans(k))
             if SpanBias is not None:
-                logits += tl.load(SpanBias + span) * LOG2_E
+                products += tl.load(SpanBias + span) / scale
             if (start < shared_lo) | (start + COLUMNS > shared_hi):
-                seen = (keys[None, :] >= lo[:, None]) & (keys[None, :] < hi[:, None])
+                seen = (place[None, :] >= lo[:, None]) & (place[None, :] < hi[:, None])
                 if NEAR > 0:
                     step = tl.full([ROWS], 0, tl.int32) + (start - begin) // COLUMNS
-                    word = tl.load(words + step * TILE, mask=live & (step < NEAR // COLUMNS), other=0)
-                    seen |= (word[:, None] & bit[None, :]) != 0
-                logits = tl.where(seen, logits, -float("inf"))
-            state = _step(state, inputs, logits, k, v, DK, DV, key_rows, keys < end, DIM, V_DIM, TRANSPOSED)
+                    seen |= _chosen(words, step, live & (step < NEAR // COLUMNS), TILE, COLUMNS, BLOCK)
+                products = tl.where(seen, products, -float("inf"))
+            state = _step(state, inputs, products, factor, k, v, DK, DV, keys, KV_HEADS, DIM, V_DIM, TRANSPOSED)
 
     if Unions is not None:
         count = tl.load(Counts + tile)
         for index in tl.range(NEAR // COLUMNS, tl.cdiv(count, SLOTS), num_stages=GATHER_STAGES):
-            keys, exists = union_keys(Unions + tile * capacity, count, index * SLOTS, COLUMNS, BLOCK)
-            key_rows = keys.to(tl.int64) * KV_HEADS + kv_head
-            k = load_rows(K, key_rows, exists, DIM, PADDED)
-            v = None if V is None else load_rows(V, key_rows, exists, V_DIM, V_PADDED)
-            chosen = (tl.load(words + index * TILE, mask=live, other=0)[:, None] & bit[None, :]) != 0
-            logits = tl.where(chosen, dot(q, tl.trans(k)) * (scale * LOG2_E), -float("inf"))
-            state = _step(state, inputs, logits, k, v, DK, DV, key_rows, exists, DIM, V_DIM, TRANSPOSED)
+            keys = union_keys(Unions + tile * capacity, count, index * SLOTS, COLUMNS, BLOCK)
+            k = load_rows(K, keys, None, DIM, PADDED, KV_HEADS)
+            v = None if V is None else load_rows(V, keys, None, V_DIM, V_PADDED, KV_HEADS)
+            products = tl.where(_chosen(words, index, live, TILE, COLUMNS, BLOCK), dot(q, tl.trans(k)), -float("inf"))
+            state = _step(state, inputs, products, factor, k, v, DK, DV, keys, KV_HEADS, DIM, V_DIM, TRANSPOSED)
 
     if Grad is None:
         total, peak, mass = state

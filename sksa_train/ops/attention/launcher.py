@@ -14,7 +14,6 @@ from sksa_train.ops.plan.launcher import (
     planned_slabs,
     route_bits,
     span_readers,
-    word_dtype,
 )
 from sksa_train.ops.plan.tiles import ceil_div
 from sksa_train.ops.runtime.launch import launch
@@ -43,9 +42,7 @@ class TritonAttention:
 
     def settings(self, name: str, key: Tensor, value: Tensor) -> Settings:
         kind, variant = "sparse" if self.selection else "span", (self.group, self.block_size, self.n_spans)
-        settings = settings_for(f"{kind}_{name}", key, value, variant=variant, deterministic=self.deterministic)
-        # A row's choices in one step are the bits of one word.
-        return settings._replace(columns=min(settings.columns, 64 * self.block_size)) if self.selection else settings
+        return settings_for(f"{kind}_{name}", key, value, variant=variant, deterministic=self.deterministic)
 
     def _options(self, settings: Settings, key: Tensor, value: Tensor) -> dict[str, int]:
         return settings.options | {
@@ -67,7 +64,7 @@ class TritonAttention:
         return settings.rows // heads, heads
 
     def query_plans(self, settings: Settings) -> Iterator[_QueryPlan]:
-        """Per slab: its rows, each tile's union and its length, and per step of the kernel a word of bits per row."""
+        """Per slab: its rows, each tile's union and its length, and each row's choices there as words of bits."""
         if self.selection is None:
             yield slice(None), None, None, None
         elif settings in self._whole_plans:
@@ -75,10 +72,9 @@ class TritonAttention:
         else:
             routes, candidates = self.selection
             tile, n_blocks = self.tile_shape(settings)[0], ceil_div(self.n_keys, self.block_size)
-            per_word = settings.columns // self.block_size
-            slot_cost = tile * word_dtype(per_word).itemsize / 4 / per_word
+            per_word = min(32, settings.columns // self.block_size)
             near = None if self.window is None else near_blocks(self.window, tile, self.block_size)
-            for slab in planned_slabs(candidates, routes, tile, n_blocks, slot_cost, near=near):
+            for slab in planned_slabs(candidates, routes, tile, n_blocks, tile / per_word, near=near):
                 plan = (slab.rows, slab.blocks, slab.counts, route_bits(slab, per_word))
                 if slab.rows.start == 0 and slab.rows.stop >= len(routes):
                     self._whole_plans[settings] = plan

@@ -25,10 +25,10 @@ def teacher_kernel(
     for first in range(tl.program_id(0) * SLOTS, count, tl.num_programs(0) * SLOTS):
         token = tile * ROWS + tl.arange(0, ROWS)
         live = token < n_rows
-        keys, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, BLOCK)
+        keys = union_keys(Unions + tile * capacity, count, first, COLUMNS, BLOCK)
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for kv_head in tl.range(KV_HEADS, disable_licm=GROUP > 1):
-            k = load_rows(K, keys.to(tl.int64) * KV_HEADS + kv_head, exists, DIM, PADDED)
+            k = load_rows(K + kv_head * DIM, keys, None, DIM, PADDED, KV_HEADS)
             for member in range(GROUP):
                 rows = token * HEADS + kv_head * GROUP + member
                 q = load_rows(Q, rows, live, DIM, PADDED)
@@ -111,9 +111,8 @@ def index_dq_kernel(
     end = tl.maximum(count, share * COLUMNS + 1)
     tl.assume(end > share * COLUMNS)
     for first in range(share * COLUMNS, end, tl.num_programs(2) * COLUMNS):
-        blocks, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, 1)
-        k = load_rows(K, blocks, exists, DIM, PADDED)
         slot = first + tl.arange(0, COLUMNS)
+        k = load_rows(K, tl.load(Unions + tile * capacity + slot, mask=slot < count, other=0), None, DIM, PADDED)
         d_scores = tl.load(DScores + token[:, None] * capacity + slot[None, :], mask=live[:, None], other=0.0)
         pulled = dot(tl.where(dot(q, tl.trans(k)) > 0, d_scores, 0.0), k, pulled)
     pulled /= _LIFT
@@ -132,8 +131,7 @@ def index_dk_kernel(
     count = tl.load(Counts + tile)
     for first in range(tl.program_id(0) * COLUMNS, count, tl.num_programs(0) * COLUMNS):
         slot = first + tl.arange(0, COLUMNS)
-        blocks, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, 1)
-        k = load_rows(K, blocks, exists, DIM, PADDED)
+        k = load_rows(K, union_keys(Unions + tile * capacity, count, first, COLUMNS, 1), None, DIM, PADDED)
         pushed = tl.zeros([COLUMNS, PADDED], tl.float32)
         for half in tl.static_range(2):  # a whole tile of rows would spill registers
             token = tile * ROWS + half * (ROWS // 2) + tl.arange(0, ROWS // 2)
@@ -143,7 +141,7 @@ def index_dk_kernel(
                 q = load_rows(Q, token * HEADS + head, live, DIM, PADDED)
                 weighted = load_rows(WeightedQ, token * HEADS + head, live, DIM, PADDED)
                 pushed = dot(tl.where(dot(k, tl.trans(q)) > 0, d_scores, 0.0), weighted, pushed)
-        store_rows(Partial, tile * capacity + slot, exists, pushed / _LIFT, DIM, PADDED)
+        store_rows(Partial, tile * capacity + slot, slot < count, pushed / _LIFT, DIM, PADDED)
 
 
 @triton.jit(do_not_specialize=["Starts", "Lengths", "n_blocks", "n_tiles"])

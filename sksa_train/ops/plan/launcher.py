@@ -107,12 +107,8 @@ def route_slots(slab: Slab) -> Tensor:
 def route_bits(slab: Slab, per_word: int) -> Tensor:
     """[tiles, words, tile]: which of each `per_word` slots a row chose."""
     n_tiles, capacity = slab.blocks.shape
-    bits = slab.blocks.new_zeros(n_tiles, capacity // per_word, slab.tile, dtype=word_dtype(per_word))
+    bits = slab.blocks.new_zeros(n_tiles, capacity // per_word, slab.tile)
     return _look_up(slab, bits, per_word)
-
-
-def word_dtype(per_word: int) -> torch.dtype:
-    return torch.int32 if per_word <= 32 else torch.int64
 
 
 def span_readers(spans: Tensor, n_key_tiles: int, columns: int) -> Tensor:
@@ -137,7 +133,7 @@ def block_readers(selection: Selection, n_key_tiles: int, columns: int) -> tuple
     parts = list(slabs(n_rows, n_key_tiles, routes.device, 8))
     ends = routes.new_zeros(len(parts) * n_key_tiles + 1, dtype=torch.int64)
     readers = routes.new_empty(n_rows * min(top_k, n_key_tiles))
-    bits = torch.empty_like(readers, dtype=word_dtype(per_word))
+    bits = torch.empty_like(readers, dtype=torch.int32 if per_word <= 32 else torch.int64)
     for index, rows in enumerate(parts):
         height, own_ends = rows.stop - rows.start, ends[index * n_key_tiles : (index + 1) * n_key_tiles + 1]
         table = bits.new_zeros(n_key_tiles, height)

@@ -7,31 +7,32 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _row_pointers(base, rows, live, SIZE: tl.constexpr, PADDED: tl.constexpr):
+def _row_pointers(base, rows, live, SIZE: tl.constexpr, PADDED: tl.constexpr, EVERY: tl.constexpr):
     columns = tl.arange(0, PADDED)
-    mask = live[:, None]
+    mask = None if live is None else live[:, None]
     if SIZE != PADDED:
-        mask = mask & (columns < SIZE)[None, :]
-    return base + rows.to(tl.int64)[:, None] * SIZE + columns[None, :], mask
+        mask = (columns < SIZE)[None, :] if live is None else mask & (columns < SIZE)[None, :]
+    pointers = base + rows.to(tl.int64)[:, None] * (EVERY * SIZE) + columns[None, :]
+    return pointers, tl.full(pointers.shape, 1, tl.int1) if mask is None else mask
 
 
 @triton.jit
-def load_rows(base, rows, live, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    """Rows of a contiguous [*, SIZE] matrix, zero where not live and past SIZE."""
-    pointers, mask = _row_pointers(base, rows, live, SIZE, PADDED)
+def load_rows(base, rows, live, SIZE: tl.constexpr, PADDED: tl.constexpr, EVERY: tl.constexpr = 1):
+    """Rows `EVERY * rows` of a contiguous [*, SIZE] matrix, zero past SIZE and where not live. None means all live."""
+    pointers, mask = _row_pointers(base, rows, live, SIZE, PADDED, EVERY)
     return tl.load(pointers, mask=mask, other=0.0)
 
 
 @triton.jit
 def store_rows(base, rows, live, values, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    pointers, mask = _row_pointers(base, rows, live, SIZE, PADDED)
+    pointers, mask = _row_pointers(base, rows, live, SIZE, PADDED, 1)
     tl.store(pointers, values.to(base.dtype.element_ty), mask=mask)
 
 
 @triton.jit
-def add_to_rows(base, rows, live, values, SIZE: tl.constexpr, PADDED: tl.constexpr):
+def add_to_rows(base, rows, values, SIZE: tl.constexpr, EVERY: tl.constexpr):
     """Atomically, in fp32. Nothing reads the sums before the kernel ends, so no ordering is asked for."""
-    pointers, mask = _row_pointers(base, rows, live, SIZE, PADDED)
+    pointers, mask = _row_pointers(base, rows, None, SIZE, values.shape[1], EVERY)
     tl.atomic_add(pointers, values, mask=mask, sem="relaxed")
 
 
@@ -46,8 +47,9 @@ def dot(a, b, total=None):
 
 @triton.jit
 def union_keys(union, count, first, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
-    """COLUMNS keys of a tile's union, from slot `first` on, and which of them exist."""
+    """COLUMNS keys of a tile's union, from slot `first` on.
+
+    Past the union's end its last block is repeated, so that loading the keys needs no mask.
+    """
     column = tl.arange(0, COLUMNS)
-    slot = first + column // BLOCK
-    live = slot < count
-    return tl.load(union + slot, mask=live, other=0) * BLOCK + column % BLOCK, live
+    return tl.load(union + tl.minimum(first + column // BLOCK, count - 1)) * BLOCK + column % BLOCK

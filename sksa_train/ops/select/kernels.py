@@ -21,12 +21,12 @@ def index_scores_kernel(
     for first in range(tl.program_id(0) * COLUMNS, count, tl.num_programs(0) * COLUMNS):
         token = tile * ROWS + tl.arange(0, ROWS)
         live = token < n_rows
-        blocks, exists = union_keys(Unions + tile * capacity, count, first, COLUMNS, 1)
-        k = load_rows(K, blocks, exists, DIM, PADDED)
+        blocks = union_keys(Unions + tile * capacity, count, first, COLUMNS, 1)
+        k = load_rows(K, blocks, None, DIM, PADDED)
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for head in tl.range(HEADS, disable_licm=RELOAD):
             if RELOAD:
-                k = load_rows(K, blocks, exists, DIM, PADDED)
+                k = load_rows(K, blocks, None, DIM, PADDED)
             q = load_rows(Q, token * HEADS + head, live, DIM, PADDED)
             weight = tl.load(W + token * HEADS + head, mask=live, other=0.0)
             total += weight[:, None] * tl.maximum(dot(q, tl.trans(k)), 0.0, propagate_nan=tl.PropagateNan.ALL)
