@@ -25,6 +25,7 @@ from sksa_train.ops.kl.function import indexer_kl
 from sksa_train.ops.runtime.launch import Launch, recording
 from sksa_train.ops.runtime.settings import Settings, trying
 from sksa_train.ops.select.function import select_routes
+from sksa_train.ops.step.function import step_attention, step_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.
@@ -81,6 +82,16 @@ def run_operators(shape: Shape, n_tokens: int = 131072) -> None:
     log_sum_exp(query, key, Visibility(window), 0.1, "triton")
     for covered in (None, routes):
         indexer_kl(Teacher(query, key, lse, 0.1), indexer, candidates, covered, "triton")
+
+    # A decoding step of three sequences, on one array of keys and on pages of 16.
+    for table in (None, empty(3, n_tokens // 48, dtype=torch.int32)):
+        keys, index_keys = (x if table is None else x.unflatten(0, (-1, 16)) for x in (key, index_key))
+        last = candidates.take(slice(3))
+        routes = step_routes(
+            Indexer(indexer.query[:3], index_keys, indexer.weight[:3]), last, shape.top_k, 2, "triton", table
+        )
+        visibility = Visibility(window[:3], None, Selection(routes, last))
+        step_attention(visibility, keys, "triton", table)(query[:3], keys, keys, visibility, 0.1)
 
 
 def run_int8_operators(hidden: int, intermediate: int, count: int, top_k: int, dtype: torch.dtype) -> None:

@@ -29,6 +29,7 @@ SHARES = {
     "tuning": 25,
     "attention": 45,
     "indexer": 35,
+    "decoding": 15,
     "training": 135,
     "step": 105,
     "int8": 30,

@@ -11,7 +11,7 @@ from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.gpu import int8, step, table, training, tuning
+from benchmarks.gpu import decoding, int8, step, table, training, tuning
 from benchmarks.gpu.table import Result, Rows
 from benchmarks.gpu.workload import PUBLISHED, TINY, Scale
 
@@ -22,6 +22,7 @@ TESTS = {
     "rows that keep everything, and other widths": ("ops/test_attention", "triton and (everything or width)"),
     "the KL in bf16": ("ops/test_kl", "bfloat16 and triton"),
     "selection": ("ops/test_select", "triton and not float32 and not torch.float16"),
+    "a decoding step": ("ops/test_step", "(triton and not float32 and not torch.float16) or graph"),
     "offsets past 2^31": ("ops/test_offsets", ""),
     "slabs of attention": ("ops/test_slabs", "attention"),
     "other slabs": ("ops/test_slabs", "not attention"),
@@ -70,6 +71,7 @@ PARTS = {
     "tuning": tuning.tuning_rows,
     "attention": table.attention_rows,
     "indexer": table.indexer_rows,
+    "decoding": decoding.decoding_rows,
     "training": training.training_rows,
     "step": step.step_rows,
     "int8": lambda scale: chain(tuning.int8_tuning_rows(scale), int8.int8_rows(scale)),

@@ -10,7 +10,7 @@ from torch import Tensor
 from sksa_train.model.store import Store
 from sksa_train.model.view import ALL_TEXT, Call, Runs, Stream, View
 from sksa_train.ops.attention.function import Attended
-from sksa_train.ops.attention.step import StepAttention
+from sksa_train.ops.step.function import step_attention
 from sksa_train.ops.visibility import Visibility
 
 _WINDOW_ROOM = 64  # tokens between two slides of a window
@@ -130,9 +130,9 @@ class CachedView(View):
         return self.groups(stream, self.chunk_size, *text)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, call: Call) -> Tensor:
-        if not self.is_step or call.backend == "triton":
+        if not self.is_step:
             return super().attend(query, key, value, visibility, call)
-        step = self.cached(("step", id(visibility.spans)), lambda: StepAttention(visibility, len(key), query.dtype))
+        step = self.cached(("step", id(visibility.spans)), lambda: step_attention(visibility, key, call.backend))
         return step(query, key, value, visibility, call.scale)
 
     def attend_over_text(

@@ -9,19 +9,7 @@ products, which adds to dK and dV with atomics. The deterministic backward leave
 import triton
 import triton.language as tl
 
-from sksa_train.ops.runtime.tiles import LOG2_E, add_to_rows, dot, load_rows, store_rows, union_keys
-
-
-@triton.jit
-def _forward_step(state, products, factor, v):
-    """Online softmax. The running maximum starts finite, so a masked row never makes a NaN."""
-    total, peak, mass = state
-    new_peak = tl.maximum(peak, tl.max(products, 1) * factor)
-    weights = tl.exp2(products * factor - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    if v is not None:
-        total = dot(weights, v, total * decay[:, None])
-    return total, new_peak, mass * decay + tl.sum(weights, 1)
+from sksa_train.ops.runtime.tiles import LOG2_E, add_to_rows, dot, load_rows, softmax_step, store_rows, union_keys
 
 
 @triton.jit
@@ -43,7 +31,7 @@ def _step(
     `products` are q . k, or -inf where a row does not see the key, and `factor` makes them logits.
     """
     if len(inputs) == 1:
-        return _forward_step(state, products, factor, v)
+        return softmax_step(state, products, factor, v)
     else:
         q, grad, lse, delta = inputs
         weights = tl.exp2(products * factor - lse[:, None])

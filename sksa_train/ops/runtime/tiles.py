@@ -46,6 +46,18 @@ def dot(a, b, total=None):
 
 
 @triton.jit
+def softmax_step(state, products, factor, v):
+    """Online softmax of `products * factor`, in base 2. The maximum starts finite, so a masked row makes no NaN."""
+    total, peak, mass = state
+    new_peak = tl.maximum(peak, tl.max(products, 1) * factor)
+    weights = tl.exp2(products * factor - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    if v is not None:
+        total = dot(weights, v, total * decay[:, None])
+    return total, new_peak, mass * decay + tl.sum(weights, 1)
+
+
+@triton.jit
 def union_keys(union, count, first, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
     """COLUMNS keys of a tile's union, from slot `first` on.
 

@@ -37,27 +37,32 @@ def index_scores(indexer: Indexer, slab: Slab, settings: Settings) -> Tensor:
     return scores
 
 
+def write_top_k(scores: Tensor, offsets: Tensor, counts: Tensor, routes: Tensor, sinks: int) -> None:
+    """Of each row's `count` scores from its `offset` on. A count is 0, which leaves the row alone, or above top-k."""
+    top_k = routes.shape[1]
+    # With two lanes per route, the bound passes some 1.5 scores per route.
+    lanes = min(_MAX_LANES, padded_dim(max(64, 2 * top_k)))
+    rows_per_program = max(1, _LANES_PER_PROGRAM // lanes)
+    launch(
+        top_k_kernel,
+        (ceil_div(len(scores), rows_per_program),),
+        *(scores, offsets, counts, *routes.new_empty(2, *scores.shape), routes, *scores.shape),
+        TOP_K=top_k,
+        SINKS=sinks,
+        ROWS=rows_per_program,
+        LANES=lanes,
+        num_warps=rows_per_program * lanes // _LANES_PER_WARP,
+    )
+
+
 def select_blocks(indexer: Indexer, candidates: Candidates, routes: Tensor, sinks: int, deterministic: bool) -> Tensor:
-    indexer, top_k = prepared(indexer), routes.shape[1]
+    indexer = prepared(indexer)
     settings = settings_for(
         "index_scores", indexer.query, variant=indexer.weight.shape[1:], deterministic=deterministic
     )
     tile = settings.rows
     offsets, counts = candidate_offsets(candidates, tile), candidates.counts.contiguous()
-    # With two lanes per route, the bound passes some 1.5 scores per route.
-    lanes = min(_MAX_LANES, padded_dim(max(64, 2 * top_k)))
-    rows_per_program = max(1, _LANES_PER_PROGRAM // lanes)
     for slab in planned_slabs(candidates, None, tile, len(indexer.key), 2 * tile, 2 * tile * 1024):
         scores = index_scores(indexer, slab, settings)
-        launch(
-            top_k_kernel,
-            (ceil_div(len(scores), rows_per_program),),
-            *(scores, offsets[slab.rows], counts[slab.rows], *routes.new_empty(2, *scores.shape)),
-            *(routes[slab.rows], *scores.shape),
-            TOP_K=top_k,
-            SINKS=sinks,
-            ROWS=rows_per_program,
-            LANES=lanes,
-            num_warps=rows_per_program * lanes // _LANES_PER_WARP,
-        )
+        write_top_k(scores, offsets[slab.rows], counts[slab.rows], routes[slab.rows], sinks)
     return routes

@@ -1,0 +1,1 @@
+"""Selection and attention for a decoding step, where each sequence has one query."""

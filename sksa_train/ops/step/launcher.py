@@ -1,0 +1,111 @@
+"""Launching a decoding step's kernels. Grids follow from shapes alone."""
+
+import torch
+from torch import Tensor
+
+from sksa_train.ops.plan.tiles import UNION_ALIGNMENT, ceil_div, round_up
+from sksa_train.ops.runtime.launch import launch
+from sksa_train.ops.runtime.settings import padded_dim
+from sksa_train.ops.select.function import first_routes
+from sksa_train.ops.select.launcher import index_shapes, write_top_k
+from sksa_train.ops.step.kernels import merge_shares_kernel, step_attention_kernel, step_scores_kernel
+from sksa_train.ops.visibility import Candidates, Indexer, Visibility
+
+_PROGRAMS = 528  # four for each multiprocessor of an H100, to keep enough loads under way
+_MOST_SHARES = 64
+_STEP_BYTES = 16384  # of keys that a program loads at a time
+
+
+def _in_pages(array: Tensor, table: Tensor | None) -> Tensor:
+    array = array if array.stride(-1) == 1 else array.contiguous()
+    return array if table is not None else array.as_strided((1, *array.shape), (0, *array.stride()))
+
+
+def _step_keys(*arrays: Tensor) -> int:
+    return min(128, max(16, _STEP_BYTES // max(padded_dim(x.shape[-1]) * x.element_size() for x in arrays)))
+
+
+def _table_arguments(pages: Tensor, table: Tensor | None) -> dict[str, Tensor | int | None]:
+    if table is None:
+        return {"Table": None, "table_stride": 0, "PAGE": 1}
+    table = table if table.stride(1) == 1 else table.contiguous()
+    return {"Table": table, "table_stride": table.stride(0), "PAGE": pages.shape[1]}
+
+
+def _longest(pages: Tensor, table: Tensor | None, n_rows: int) -> int:
+    """The most keys that a row can have."""
+    return pages.shape[1] * table.shape[1] if table is not None else ceil_div(pages.shape[1], n_rows)
+
+
+def attend_step(
+    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, table: Tensor | None
+) -> Tensor:
+    key, value = _in_pages(key, table), _in_pages(value, table)
+    (n_rows, heads, dim), (kv_heads, v_dim), (spans, span_bias, selection) = query.shape, value.shape[2:], visibility
+    rows, columns = min(64, padded_dim(heads // kv_heads)), _step_keys(key, value)
+    groups = kv_heads * ceil_div(heads // kv_heads, rows)
+    steps = ceil_div(_longest(key, table, n_rows), 2 * columns)
+    shares = max(1, min(_MOST_SHARES, _PROGRAMS // (n_rows * groups), steps))
+    routes, origins, counts = (
+        (None,) * 3 if selection is None else (x.contiguous() for x in (selection.routes, *selection.candidates[:2]))
+    )
+    out = query.new_empty(n_rows, heads, v_dim)
+    partial_lse = query.new_empty(n_rows, heads, shares, dtype=torch.float32)
+    partial = out if shares == 1 else partial_lse.new_empty(*partial_lse.shape, v_dim)
+    widths = {"V_DIM": v_dim, "V_PADDED": padded_dim(v_dim)}
+    launch(
+        step_attention_kernel,
+        (n_rows, groups, shares),
+        *(query.contiguous(), key, value),
+        Spans=spans.contiguous(),
+        SpanBias=span_bias,
+        Routes=routes,
+        Origins=origins,
+        Counts=counts,
+        Partial=partial,
+        PartialLse=partial_lse,
+        key_strides=key.stride()[:3],
+        value_strides=value.stride()[:3],
+        scale=scale,
+        **_table_arguments(key, table),
+        **widths,
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        DIM=dim,
+        PADDED=padded_dim(dim),
+        SPANS=spans.shape[1],
+        TOP_K=0 if routes is None else routes.shape[1],
+        BLOCK=1 if selection is None else selection.candidates.block_size,
+        ROWS=rows,
+        COLUMNS=columns,
+        STAGES=2,
+    )
+    if shares > 1:
+        launch(merge_shares_kernel, (n_rows * heads,), partial, partial_lse, out, shares, **widths, ROWS=_MOST_SHARES)
+    return out
+
+
+def select_step(indexer: Indexer, candidates: Candidates, top_k: int, sinks: int, table: Tensor | None) -> Tensor:
+    query, key, routes = indexer.query.contiguous(), _in_pages(indexer.key, table), first_routes(candidates, top_k)
+    # Without a table, a row's candidates may lie anywhere in the array.
+    longest = _longest(key, table, 1) if candidates.bounds is None else int(candidates.bounds[1].max())
+    if longest <= top_k:
+        return routes
+    counts, columns = candidates.counts * (candidates.counts > top_k), _step_keys(key)
+    scores = query.new_empty(len(query), round_up(longest, UNION_ALIGNMENT), dtype=torch.float32)
+    launch(
+        step_scores_kernel,
+        (len(query), min(ceil_div(_PROGRAMS, len(query)), ceil_div(longest, columns))),
+        *(query, key, indexer.weight.float().contiguous()),
+        Origins=candidates.origin.contiguous(),
+        Counts=counts,
+        Scores=scores,
+        key_strides=key.stride()[:2],
+        width=scores.shape[1],
+        **_table_arguments(key, table),
+        **index_shapes(indexer),
+        ROWS=min(64, padded_dim(query.shape[1])),
+        COLUMNS=columns,
+    )
+    write_top_k(scores, torch.zeros_like(counts), counts, routes, sinks)
+    return routes
