@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sksa_train.ops.runtime.backend import uses_triton
-from sksa_train.ops.step import twin
+from sksa_train.ops.step.twin import TorchStepAttention, torch_step_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Visibility
 
 # From a query [rows, H, d], a key, a value, the layer's visibility and a positive scale, to [rows, H, dv].
@@ -28,7 +28,7 @@ def step_attention(
     Without a table, row i reads only the i-th equal share of the keys. Routes must be ascending, then -1.
     """
     if not uses_triton(backend, key):
-        return twin.StepAttention(visibility, key, table)
+        return TorchStepAttention(visibility, key, table)
     from sksa_train.ops.step.launcher import attend_step
 
     return partial(attend_step, table=table)
@@ -45,7 +45,7 @@ def step_routes(
 ) -> Tensor:
     """What `select_routes` gives."""
     if not uses_triton(backend, indexer.query):
-        return twin.select_step(indexer, candidates, top_k, sinks, table)
+        return torch_step_routes(indexer, candidates, top_k, sinks, table)
     from sksa_train.ops.step.launcher import select_step
 
     return select_step(indexer, candidates, top_k, sinks, table)

@@ -15,7 +15,7 @@ def _take(array: Tensor, at: Tensor, table: Tensor | None) -> Tensor:
     return array[table.long().gather(1, at // array.shape[1]), at % array.shape[1]]
 
 
-def select_step(indexer: Indexer, candidates: Candidates, top_k: int, sinks: int, table: Tensor | None) -> Tensor:
+def torch_step_routes(indexer: Indexer, candidates: Candidates, top_k: int, sinks: int, table: Tensor | None) -> Tensor:
     if table is not None:
         origin, counts = candidates[:2]
         ids = torch.arange(max(1, int(counts.max())), device=counts.device)
@@ -25,7 +25,7 @@ def select_step(indexer: Indexer, candidates: Candidates, top_k: int, sinks: int
     return select_routes(indexer, candidates, top_k, sinks, "torch")
 
 
-class StepAttention:
+class TorchStepAttention:
     """It lists the rows' keys and gathers them. Without routes or pages, it reads them where they lie."""
 
     def __init__(self, visibility: Visibility, key: Tensor, table: Tensor | None) -> None:
