@@ -43,11 +43,11 @@ def one_rank(rank: int, size: int, length: int, repeats: int, meeting_place: Pat
 
     from benchmarks.timing import best_times, peak_tensor_bytes
     from sksa_train.parallel.mesh import Mesh, join_job
+    from sksa_train.recipe.schema import Recipe
     from sksa_train.train.batches import Batch, Counts, Pack
     from sksa_train.train.engine import Engine
-    from sksa_train.train.job import plan_job
-    from sksa_train.train.recipe import Recipe
-    from sksa_train.train.start import load_stage
+    from sksa_train.train.planning.job import plan_job
+    from sksa_train.train.startup.start import load_stage
 
     dist.init_process_group("gloo", meeting_place.as_uri(), rank=rank, world_size=size)
     job = plan_job(Recipe.model_validate(RECIPE | {"seq_len": length}))

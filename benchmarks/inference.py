@@ -14,9 +14,9 @@ import torch
 
 from benchmarks.models import PUBLISHED_1_9B, SMALL, new_dense_model
 from benchmarks.timing import best_times
-from sksa_train.hf.configuration_sksa import SksaConfig
-from sksa_train.hf.modeling_sksa import CACHE_NAME, SksaCache, SksaForCausalLM
-from sksa_train.hf.write_config import write_config
+from sksa_train.hf.export.config import write_config
+from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
+from sksa_train.hf.remote_code.modeling_sksa import CACHE_NAME, SksaCache, SksaForCausalLM
 
 _STEPS = 16  # whole chunks, so the steps that add a summary are counted in proportion
 

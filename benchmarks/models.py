@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from sksa_train.model.config import ModelConfig, RopeConfig, SksaConfig, SummaryConfig
+from sksa_train.model.context import Pass
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.int8 import Int8Parts
-from sksa_train.model.parameters import initial_value
-from sksa_train.model.passes import Pass
-from sksa_train.model.view import View
+from sksa_train.model.layers.int8 import Int8Parts
+from sksa_train.model.sequence.view import View
+from sksa_train.model.tensors import initial_value
 from sksa_train.ops.int8.function import quantize_rows
 from sksa_train.ops.lm_loss import IGNORE
 

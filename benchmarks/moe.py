@@ -13,10 +13,10 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 from benchmarks.timing import best_times
 from sksa_train.model.config import ModelConfig, MoeConfig
-from sksa_train.model.moe import MixtureOfExperts
-from sksa_train.model.parts import Parts
-from sksa_train.model.passes import Notes, Pass
-from sksa_train.model.view import View
+from sksa_train.model.context import Notes, Pass
+from sksa_train.model.feed_forward.router import MixtureOfExperts
+from sksa_train.model.layers.factory import Parts
+from sksa_train.model.sequence.view import View
 
 HIDDEN = 512
 SHAPES = [MoeConfig(experts=8, top_k=2, intermediate_size=1024), MoeConfig(experts=64, top_k=8, intermediate_size=256)]

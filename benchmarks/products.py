@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.routes import real_texts, teacher_routes
+from sksa_train.model.attention.patterns.routed import candidates_for, sparse_visibility
 from sksa_train.model.config import DsaConfig, IndexerConfig, SksaConfig
-from sksa_train.model.view import View
-from sksa_train.model.visible import candidates_for, sparse_visibility
+from sksa_train.model.sequence.view import View
 from sksa_train.ops.attention.launcher import TritonAttention
 from sksa_train.ops.plan.launcher import near_blocks
 from sksa_train.ops.plan.tiles import ceil_div, round_up, tile_hull

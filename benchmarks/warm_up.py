@@ -18,16 +18,16 @@ import transformers
 
 from benchmarks.routes import MODEL, real_texts
 from benchmarks.timing import best_times
-from sksa_train.model.passes import EVERY_ROW
+from sksa_train.model.context import EVERY_ROW
 from sksa_train.ops.lm_loss import IGNORE
 from sksa_train.parallel.mesh import Mesh, join_job
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.recipe.schema import LossWeights
 from sksa_train.train.batches import Batch, Counts, Pack
 from sksa_train.train.engine import Engine, pass_for
-from sksa_train.train.job import plan_job
-from sksa_train.train.objective import Measures, Request
-from sksa_train.train.recipe import LossWeights
-from sksa_train.train.recipe_file import load_recipe
-from sksa_train.train.start import load_stage
+from sksa_train.train.losses.objective import Measures, Request
+from sksa_train.train.planning.job import plan_job
+from sksa_train.train.startup.start import load_stage
 
 
 class WarmUp:

@@ -8,9 +8,9 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from sksa_train.model.attention.patterns.routed import candidates_for, windowed_bounds
 from sksa_train.model.config import DsaConfig, IndexerConfig, SksaConfig
-from sksa_train.model.view import View
-from sksa_train.model.visible import candidates_for, windowed_bounds
+from sksa_train.model.sequence.view import View
 from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.visibility import Indexer
 

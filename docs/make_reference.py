@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from sksa_train.model.config import ModelConfig
-from sksa_train.train.recipe import Recipe
+from sksa_train.recipe.schema import Recipe
 
 PAGE = Path(__file__).with_name("recipe-reference.md")
 HEADER = """# Recipe reference

@@ -8,10 +8,11 @@ from typer.main import get_command
 
 from sksa_train.cli.app import app
 from sksa_train.data import mixture_list, records
-from sksa_train.model import config, patterns
-from sksa_train.train import recipe_file
-from sksa_train.train.recipe import MAX_STAGES
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.model import config
+from sksa_train.model import per_layer as patterns
+from sksa_train.recipe import loading as recipe_file
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.recipe.schema import MAX_STAGES
 from tests.manual import DOCS, PAGES, blocks, commands
 
 

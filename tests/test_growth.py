@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sksa_train.model.cache import Cache
-from sksa_train.model.passes import Pass
-from sksa_train.model.view import ALL_TEXT, View
+from sksa_train.model.context import Pass
+from sksa_train.model.sequence.view import ALL_TEXT, View
 from sksa_train.parallel.sharded_view import ShardedView
 from tests.hf.models import random_ids, random_model
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from sksa_train.hf.export import export_model
+from sksa_train.hf.export.writer import export_model
 from tests.hf.models import ModelSource, random_model
 from tests.train.jobs import run
 

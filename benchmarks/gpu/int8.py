@@ -13,11 +13,11 @@ from benchmarks.gpu.workload import Scale
 from benchmarks.models import in_int8
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import ModelConfig, MoeConfig
+from sksa_train.model.context import Notes, Pass
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.int8 import Int8Experts, Int8Linear
-from sksa_train.model.norms import ResidualNorm
-from sksa_train.model.passes import Notes, Pass
-from sksa_train.model.view import View
+from sksa_train.model.layers.int8 import Int8Experts, Int8Linear
+from sksa_train.model.layers.norms import ResidualNorm
+from sksa_train.model.sequence.view import View
 from tests.ops import reference
 
 _COMMON = {"vocab_size": 256, "max_position_embeddings": 4096, "layers": "dense", "num_hidden_layers": 1}

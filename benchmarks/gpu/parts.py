@@ -29,7 +29,7 @@ TESTS = {
     "whole models": ("model/test_decoder", "triton and published"),
     "the cache": ("model/test_cache", "triton or kernels"),
     "int8 operators": ("ops/test_int8", "triton and not torch.float16"),
-    "int8 models": ("model/test_int8", "triton and not torch.float16"),
+    "int8 models": ("model/layers/test_int8", "triton and not torch.float16"),
     "the start-of-run check": ("ops/test_self_check", ""),
 }
 

@@ -15,7 +15,7 @@ from benchmarks.models import PUBLISHED_1_9B, new_dense_model, our_step
 from benchmarks.timing import best_times
 from sksa_train.model.config import ModelConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM, Head
-from sksa_train.model.parts import Parts
+from sksa_train.model.layers.factory import Parts
 from sksa_train.ops.runtime.fusion import expect_rows, set_fusion
 
 

@@ -14,9 +14,9 @@ from benchmarks.gpu.checks import check_attention, check_kl, check_selection, wo
 from benchmarks.gpu.workload import SHORT_DOCUMENTS, Scale, Workload
 from benchmarks.products import key_union_factor
 from benchmarks.timing import best_times, kernel_times
-from sksa_train.model.indexer_loss import kl_rows
-from sksa_train.model.passes import Pass, RowSample
-from sksa_train.model.visible import dense_visibility, sparse_visibility
+from sksa_train.model.attention.indexer_loss import kl_rows
+from sksa_train.model.attention.patterns.routed import dense_visibility, sparse_visibility
+from sksa_train.model.context import Pass, RowSample
 from sksa_train.ops.attention.function import attend, attend_causally, log_sum_exp
 from sksa_train.ops.attention.launcher import TritonAttention
 from sksa_train.ops.kl.function import indexer_kl

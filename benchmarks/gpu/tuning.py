@@ -16,7 +16,7 @@ from benchmarks.models import PUBLISHED_1_9B
 from sksa_train.ops.runtime.probes import Probes
 from sksa_train.ops.runtime.settings import noting_problems, trying
 from sksa_train.ops.runtime.tuner import Trial, tune
-from sksa_train.train.kernel_check import PROBE_ROWS, Variant, check_kernels, kernel_variants, tune_kernels
+from sksa_train.train.startup.kernel_check import PROBE_ROWS, Variant, check_kernels, kernel_variants, tune_kernels
 
 
 def variants_of(work: Workload) -> list[Variant]:

@@ -8,9 +8,14 @@ import torch
 from torch import Tensor
 
 from benchmarks.routes import random_indexer
+from sksa_train.model.attention.patterns.routed import (
+    candidates_for,
+    sparse_visibility,
+    windowed_streams,
+    windowed_visibility,
+)
 from sksa_train.model.config import DsaConfig, IndexerConfig, SksaConfig
-from sksa_train.model.view import View
-from sksa_train.model.visible import candidates_for, sparse_visibility, windowed_streams, windowed_visibility
+from sksa_train.model.sequence.view import View
 from sksa_train.ops.attention.function import attend
 from sksa_train.ops.runtime.probes import drifting_indexer
 from sksa_train.ops.select.function import select_routes

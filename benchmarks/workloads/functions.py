@@ -42,7 +42,7 @@ def _decode(source: Path, batch: int) -> Call:
 
 
 def _generate(scratch: Path, tokens: int, beams: int) -> Call:
-    from sksa_train.hf.modeling_sksa import SksaForCausalLM
+    from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 
     model = SksaForCausalLM.from_pretrained(exported(scratch))
     settings = {"min_new_tokens": tokens, "max_new_tokens": tokens, "num_beams": beams, "pad_token_id": 0}

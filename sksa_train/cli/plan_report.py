@@ -11,12 +11,12 @@ from sksa_train.data.dataset import Dataset, blend
 from sksa_train.data.lengths import Lengths
 from sksa_train.data.tokenizer import BYTES
 from sksa_train.errors import UserError
-from sksa_train.hf.runtimes import describe_runtimes
+from sksa_train.hf.export.runtimes import describe_runtimes
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.parameters import parameter_group, parameter_shapes
-from sksa_train.train.flops import active_size
-from sksa_train.train.job import Job, StagePlan
-from sksa_train.train.remarks import passes_over, remarks
+from sksa_train.model.tensors import parameter_group, parameter_shapes
+from sksa_train.train.planning.job import Job, StagePlan
+from sksa_train.train.planning.remarks import passes_over, remarks
+from sksa_train.train.sizing.flops import active_size
 from sksa_train.train.sizing.layouts import USABLE_SHARE, best_layouts, recipe_layout
 from sksa_train.train.sizing.needs import Layout, Needs
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from sksa_train.errors import UserError
-from sksa_train.train.metrics import read_metrics
+from sksa_train.train.logging.metrics import read_metrics
 from sksa_train.train.run_folder import CURVES
 
 _PANELS = {

@@ -15,9 +15,9 @@ from sksa_train.data.dataset import Dataset
 from sksa_train.data.tokenizer import Encoder, load_tokenizer, vocabulary_hash
 from sksa_train.errors import UserError
 from sksa_train.evaluate.texts import NEEDLES, Question, hide_numbers, longest_length, stretches, targets
+from sksa_train.hf.carried.tokenizer import check_fits
 from sksa_train.hf.sources import Source
-from sksa_train.hf.tokenizer_files import check_fits
-from sksa_train.train.corpus_checks import content_hashes
+from sksa_train.train.startup.corpus_checks import content_hashes
 
 _POSITION_BINS = 16
 

@@ -20,7 +20,7 @@ from sksa_train.evaluate.scoring import Scorer, Scores
 from sksa_train.evaluate.variants import Variant, variants_of
 from sksa_train.hf.load import build_model
 from sksa_train.hf.sources import CheckpointSource, Source, open_source
-from sksa_train.model.route_quality import RouteQuality, Ties
+from sksa_train.model.attention.route_quality import RouteQuality, Ties
 from sksa_train.parallel.mesh import compute_dtype, host_group, join_job
 
 REPORT, REPORT_VERSION = "report.json", 1

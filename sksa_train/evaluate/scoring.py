@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sksa_train.model.context import Notes, Pass
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.passes import Notes, Pass
-from sksa_train.model.view import View
+from sksa_train.model.sequence.view import View
 from sksa_train.ops.lm_loss import IGNORE
 from sksa_train.parallel.sharded_view import view_of
 

@@ -1,1 +1,1 @@
-"""Hugging Face import and export."""
+"""Hugging Face folders and hub names as sources of models, and exports as such folders."""

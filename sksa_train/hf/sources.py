@@ -14,16 +14,24 @@ from torch import Tensor
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, list_checkpoints, newest_intact
 from sksa_train.errors import UserError
-from sksa_train.hf.folder import CONFIG, locate, read_config_file, refuse_adapter, refuse_own_code
-from sksa_train.hf.int8_config import is_int8
-from sksa_train.hf.read_config import read_config
-from sksa_train.hf.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, Naming, named_shapes, namings, stored_pieces
-from sksa_train.hf.tokenizer_files import has_tokenizer
-from sksa_train.hf.weights import Weights, weight_files
+from sksa_train.families.registry import read_config
+from sksa_train.hf.carried.tokenizer import has_tokenizer
+from sksa_train.hf.files.folder import CONFIG, locate, read_config_file, refuse_adapter, refuse_own_code
+from sksa_train.hf.files.int8_config import is_int8
+from sksa_train.hf.files.tensor_names import (
+    EMBEDDING,
+    HEAD,
+    SUMMARY_EMBEDDING,
+    Naming,
+    named_shapes,
+    namings,
+    stored_pieces,
+)
+from sksa_train.hf.files.weights import Weights, weight_files
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.int8 import Int8Parts
-from sksa_train.model.parts import Parts
+from sksa_train.model.layers.factory import Parts
+from sksa_train.model.layers.int8 import Int8Parts
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sksa_train.model.store import Store
-from sksa_train.model.view import ALL_TEXT, Call, Runs, Stream, View
+from sksa_train.model.sequence.store import Store
+from sksa_train.model.sequence.view import ALL_TEXT, Call, Runs, Stream, View
 from sksa_train.ops.attention.function import Attended
 from sksa_train.ops.step.function import step_attention
 from sksa_train.ops.visibility import Visibility

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
-from sksa_train.model.patterns import MAX_LAYERS, Pattern, expand
+from sksa_train.model.per_layer import MAX_LAYERS, Pattern, expand
 
 LayerKind = Literal["dense", "full", "ksa", "cksa", "sksa", "dsa"]
 MAX_EXPERTS = 1000  # on a GPU, a grouped product takes fewer than 1,024 groups

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from sksa_train.model.attention import build_attention
+from sksa_train.model.attention.block import build_attention
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import Layer, ModelConfig
-from sksa_train.model.mlp import MLP
-from sksa_train.model.moe import MixtureOfExperts
-from sksa_train.model.norms import ResidualNorm, RMSNorm
-from sksa_train.model.parts import Parts
-from sksa_train.model.passes import Losses, Notes, Pass
-from sksa_train.model.view import View
+from sksa_train.model.context import Losses, Notes, Pass
+from sksa_train.model.feed_forward.mlp import MLP
+from sksa_train.model.feed_forward.router import MixtureOfExperts
+from sksa_train.model.layers.factory import Parts
+from sksa_train.model.layers.norms import ResidualNorm, RMSNorm
+from sksa_train.model.sequence.view import View
 from sksa_train.ops.lm_loss import VocabularyShard, vocabulary_losses
 from sksa_train.ops.matmul import linear
 

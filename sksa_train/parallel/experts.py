@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sksa_train.model.experts import Experts
-from sksa_train.model.passes import Notes
+from sksa_train.model.context import Notes
+from sksa_train.model.feed_forward.experts import Experts
 from sksa_train.ops.experts.grouped import Dispatch, LinearMap
 
 

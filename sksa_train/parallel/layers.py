@@ -7,8 +7,8 @@ import torch.distributed as dist
 from megatron.core import ModelParallelConfig, tensor_parallel
 from torch import Tensor, nn
 
-from sksa_train.model.experts import Experts
-from sksa_train.model.parts import Parts
+from sksa_train.model.feed_forward.experts import Experts
+from sksa_train.model.layers.factory import Parts
 from sksa_train.ops.matmul import linear, prefers_onednn
 from sksa_train.ops.plan.tiles import round_up
 from sksa_train.parallel.experts import ShardedExperts

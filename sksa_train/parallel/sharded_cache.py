@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sksa_train.model.cache import Cache, CachedView, Owners
+from sksa_train.model.context import Pass
 from sksa_train.model.decoder import Decoder
-from sksa_train.model.passes import Pass
-from sksa_train.model.view import ALL_TEXT, Call, Runs, Stream, View
+from sksa_train.model.sequence.view import ALL_TEXT, Call, Runs, Stream, View
 from sksa_train.ops.attention.function import Attended, attend
 from sksa_train.ops.visibility import Candidates, Selection, Visibility
 from sksa_train.parallel.sharded_view import Gather, ShardedView

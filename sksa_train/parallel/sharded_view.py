@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sksa_train.model.view import Reach, Runs, Stream, View, padded_lengths, starts_of
+from sksa_train.model.sequence.view import Reach, Runs, Stream, View, padded_lengths, starts_of
 from sksa_train.parallel.zigzag import zigzag
 
 

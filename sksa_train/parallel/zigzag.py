@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sksa_train.model.view import Runs
+from sksa_train.model.sequence.view import Runs
 
 # A document is short if this many of them would fit one rank's share of the pack.
 _SHORT_PER_RANK = 16

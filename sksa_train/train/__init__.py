@@ -1,4 +1,4 @@
-"""Recipes, stages, objectives, the DeepSpeed engine and metrics."""
+"""Running a job: its stages, their batches and losses, and the engine that updates the weights."""
 
 import os
 

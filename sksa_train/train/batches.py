@@ -11,10 +11,10 @@ import xxhash
 from sksa_train.data.builtin import BUILTIN
 from sksa_train.data.dataset import Dataset, blend
 from sksa_train.data.packing import NO_TARGET, Mixture, Phase, Sample
-from sksa_train.model.view import starts_of
+from sksa_train.model.sequence.view import starts_of
 from sksa_train.parallel.zigzag import deal
-from sksa_train.train.flops import Work
-from sksa_train.train.job import Job, StagePlan
+from sksa_train.train.planning.job import Job, StagePlan
+from sksa_train.train.sizing.flops import Work
 
 
 class Pack(NamedTuple):

@@ -12,19 +12,19 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime import bf16_optimizer
 
+from sksa_train.model.context import Pass, RowSample
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.parameters import is_expert, is_norm_or_bias, parameter_group
-from sksa_train.model.passes import Pass, RowSample
+from sksa_train.model.tensors import is_expert, is_norm_or_bias, parameter_group
 from sksa_train.ops.runtime.fusion import expect_rows
 from sksa_train.parallel.layers import TensorParallelParts
 from sksa_train.parallel.mesh import Mesh, compute_dtype
 from sksa_train.parallel.sharded_view import view_of
+from sksa_train.recipe.schema import LossWeights, Recipe
 from sksa_train.train.batches import Batch, Pack
-from sksa_train.train.job import StagePlan
-from sksa_train.train.objective import Measures, Objective, Request
-from sksa_train.train.recipe import LossWeights, Recipe
-from sksa_train.train.zero_experts import ExpertGroups, mark_as_sharded_experts
-from sksa_train.train.zero_state import ZeroState, forgetting_recomputed_modules
+from sksa_train.train.deepspeed.zero_experts import ExpertGroups, mark_as_sharded_experts
+from sksa_train.train.deepspeed.zero_state import ZeroState, forgetting_recomputed_modules
+from sksa_train.train.losses.objective import Measures, Objective, Request
+from sksa_train.train.planning.job import StagePlan
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
 # Otherwise a CPU job starts by compiling a shared-memory all-reduce for most of a minute.

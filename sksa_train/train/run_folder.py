@@ -12,7 +12,7 @@ import yaml
 
 from sksa_train.errors import UserError
 from sksa_train.parallel.rank_zero import say
-from sksa_train.train.recipe import Recipe
+from sksa_train.recipe.schema import Recipe
 
 EXPORT, PROFILE, STOP_FILE = "export", "profile", "STOP"
 RECIPE, METRICS, UNDONE_METRICS, CURVES = "recipe.resolved.yaml", "metrics.jsonl", "metrics.undone.jsonl", "curves.png"

@@ -14,26 +14,26 @@ from sksa_train.checkpoint.writer import CheckpointWriter
 from sksa_train.data.builtin import BUILTIN, prepare_builtin
 from sksa_train.data.corpus import bos_id
 from sksa_train.errors import UserError
-from sksa_train.hf.export import export_model
+from sksa_train.hf.export.config import export_obstacle
+from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.sources import CheckpointSource
-from sksa_train.hf.write_config import export_obstacle
 from sksa_train.parallel.mesh import from_all_ranks, host_group
 from sksa_train.parallel.rank_zero import on_every_rank, on_rank_zero, say
 from sksa_train.train import run_folder
 from sksa_train.train.batches import Batch, Batches, corpus_prefix
-from sksa_train.train.corpus_checks import check_documents, checked_contents
 from sksa_train.train.dead_indexers import check_routes_are_alive, find_dead, recorded_as_dead, why_dense
 from sksa_train.train.engine import Engine
-from sksa_train.train.gauges import Gauges
-from sksa_train.train.identity import identity, kept, tuning
-from sksa_train.train.inheritance import carried_files, checked_tokenizer
-from sksa_train.train.job import Job, StagePlan
-from sksa_train.train.learning import indexer_onset
-from sksa_train.train.metrics import Reporter
-from sksa_train.train.preflight import checked_mesh
-from sksa_train.train.profiling import profiled
-from sksa_train.train.remarks import remarks
-from sksa_train.train.start import find_start, load_stage
+from sksa_train.train.logging.gauges import Gauges
+from sksa_train.train.logging.metrics import Reporter
+from sksa_train.train.logging.profiling import profiled
+from sksa_train.train.planning.job import Job, StagePlan
+from sksa_train.train.planning.learning import indexer_onset
+from sksa_train.train.planning.remarks import remarks
+from sksa_train.train.startup.corpus_checks import check_documents, checked_contents
+from sksa_train.train.startup.identity import identity, kept, tuning
+from sksa_train.train.startup.inheritance import carried_files, checked_tokenizer
+from sksa_train.train.startup.preflight import checked_mesh
+from sksa_train.train.startup.start import find_start, load_stage
 from sksa_train.train.stopping import StopRequests
 
 _PATIENCE = 100  # updates at a stage's start that may all leave the weights as they are

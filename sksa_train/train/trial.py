@@ -22,13 +22,13 @@ from sksa_train.parallel.mesh import from_all_ranks, join_job
 from sksa_train.parallel.probe import probe_collectives
 from sksa_train.parallel.rank_zero import on_rank_zero, say
 from sksa_train.train.batches import Batches
-from sksa_train.train.corpus_checks import check_documents
-from sksa_train.train.flops import Work
-from sksa_train.train.identity import require_same_run
-from sksa_train.train.inheritance import checked_tokenizer
-from sksa_train.train.job import Job, StagePlan
-from sksa_train.train.metrics import METRICS, Line, read_metrics
-from sksa_train.train.remarks import remarks
+from sksa_train.train.logging.metrics import METRICS, Line, read_metrics
+from sksa_train.train.planning.job import Job, StagePlan
+from sksa_train.train.planning.remarks import remarks
+from sksa_train.train.sizing.flops import Work
+from sksa_train.train.startup.corpus_checks import check_documents
+from sksa_train.train.startup.identity import require_same_run
+from sksa_train.train.startup.inheritance import checked_tokenizer
 from sksa_train.train.trainer import Trainer, train
 
 _MICRO_BATCHES = 2  # per update, at most: the second meets the first's gradients

@@ -29,6 +29,6 @@ Path(f"messages{rank}").write_text(json.dumps(messages))
 if rank == "1":
     mistakes._TURN_SECONDS = 0  # it need not wait for rank 0, which has no complaint
 # As if the corpus had gone bad after the reading that precedes training.
-with patch("sksa_train.train.corpus_checks.content_hash", return_value=""):
+with patch("sksa_train.train.startup.corpus_checks.content_hash", return_value=""):
     sys.argv[1:] = script["last"]
     main()

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from sksa_train.cli.app import app
-from sksa_train.train.metrics import read_metrics
+from sksa_train.train.logging.metrics import read_metrics
 from tests.data.corpora import documents_of
 from tests.manual import ROOT
 

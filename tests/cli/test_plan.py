@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from sksa_train.cli.app import app
 from sksa_train.cli.plan_report import plan_report
-from sksa_train.train.job import plan_job
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.train.planning.job import plan_job
 from sksa_train.train.sizing.layouts import USABLE_SHARE, best_layouts
 from sksa_train.train.sizing.needs import Layout, Needs
 from tests.parallel.published import MODEL, published_job

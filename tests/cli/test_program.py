@@ -14,9 +14,9 @@ from sksa_train.cli.app import main
 from sksa_train.cli.commands.launch import _first_ending
 from sksa_train.errors import UserError
 from sksa_train.model.config import ModelConfig
-from sksa_train.train.job import plan_job
-from sksa_train.train.recipe import Recipe
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.recipe.schema import Recipe
+from sksa_train.train.planning.job import plan_job
 from tests.train.jobs import run
 
 EVERY_HELP = """

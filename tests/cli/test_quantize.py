@@ -16,11 +16,11 @@ from sksa_train.cli.app import app
 from sksa_train.data.corpus import write_corpus
 from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
-from sksa_train.evaluate import calibration_text
-from sksa_train.evaluate.calibration_text import choose_samples
 from sksa_train.evaluate.inputs import Settings
 from sksa_train.evaluate.report import evaluate
 from sksa_train.hf.sources import open_source
+from sksa_train.quantize import calibration as calibration_text
+from sksa_train.quantize.calibration import choose_samples
 from tests.data.corpora import train_tokenizer
 from tests.hf.models import ModelSource, random_model
 from tests.hf.test_moe import save_moe

@@ -10,7 +10,7 @@ import pytest
 from sksa_train.cli.mistakes import REPORTED
 from sksa_train.data.corpus import write_batches
 from sksa_train.data.tokenizer import Encoder
-from sksa_train.train.metrics import read_metrics
+from sksa_train.train.logging.metrics import read_metrics
 from tests.cli.test_manual import LIBRARY_LOG
 from tests.data.corpora import train_tokenizer, write_flat
 from tests.train.jobs import run, torchrun, write_random_corpus

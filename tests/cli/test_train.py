@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sksa_train
-from sksa_train.train.metrics import read_metrics
+from sksa_train.train.logging.metrics import read_metrics
 from tests.train.jobs import curve, run, train_here
 
 pytestmark = pytest.mark.xdist_group("smoke")

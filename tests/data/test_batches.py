@@ -9,9 +9,9 @@ import pytest
 
 from sksa_train.data.packing import NO_TARGET
 from sksa_train.errors import UserError
+from sksa_train.recipe.loading import load_recipe
 from sksa_train.train.batches import Batches
-from sksa_train.train.job import plan_job
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.train.planning.job import plan_job
 from tests.data.corpora import VOCAB, numbered_corpus, write_flat
 
 

@@ -24,7 +24,7 @@ from sksa_train.evaluate.inputs import Settings
 from sksa_train.evaluate.report import evaluate
 from sksa_train.evaluate.scoring import Scorer
 from sksa_train.evaluate.texts import hide_numbers, longest_length, stretches
-from sksa_train.hf.export import export_model
+from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.sources import open_source
 from tests.hf.models import ModelSource, random_model
 from tests.train.jobs import EVERY_KIND, run, torchrun, train_here, write_random_corpus

@@ -7,10 +7,10 @@ import pytest
 
 from sksa_train.data.corpus import Corpus, write_corpus
 from sksa_train.errors import UserError
-from sksa_train.evaluate.calibration_text import _Reader
 from sksa_train.evaluate.report import _figures
 from sksa_train.evaluate.scoring import Scores
 from sksa_train.evaluate.texts import targets
+from sksa_train.quantize.calibration import _Reader
 
 
 def test_only_the_targets_of_a_loss_mask_are_scored(tmp_path):

@@ -11,16 +11,16 @@ from huggingface_hub.repocard import metadata_load
 from sksa_train.checkpoint.store import MANIFEST, file_checksum, list_checkpoints, manifest_text
 from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
-from sksa_train.hf.carried import Carried
-from sksa_train.hf.export import export_model
-from sksa_train.hf.inheritance import carried_by
+from sksa_train.hf.carried.files import Carried
+from sksa_train.hf.carried.origin import carried_by
+from sksa_train.hf.carried.tokenizer import files_of
+from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.sources import open_source
-from sksa_train.hf.tokenizer_files import files_of
 from tests.data.corpora import train_tokenizer
 from tests.hf.models import INDEXER, ModelSource, random_model
+from tests.hf.remote_code.test_standalone import command
 from tests.hf.test_export import config_of
 from tests.hf.test_import import edit_config, save
-from tests.hf.test_standalone import command
 from tests.train.jobs import train_here, write_random_corpus
 
 TEXT = "the tide's 12345 turns,  and the tide turns again"

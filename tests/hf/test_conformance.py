@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import sksa_train
-from sksa_train.hf.export import export_model
+from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.sources import open_source
 
 CASES = sorted(path.parent for path in Path(__file__).parent.glob("conformance/*/config.json"))

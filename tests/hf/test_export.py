@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 
 import sksa_train
 from sksa_train.errors import UserError
-from sksa_train.hf import export
-from sksa_train.hf.export import export_model
-from sksa_train.hf.runtimes import KSA, loadable_by
+from sksa_train.hf.export import writer as export
+from sksa_train.hf.export.config import write_config
+from sksa_train.hf.export.runtimes import KSA, loadable_by
+from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.sources import open_source
-from sksa_train.hf.write_config import write_config
 from tests.hf.ksa_validator import broken_rules
 from tests.hf.models import CONFORMANCE, ModelSource, config_with, random_ids, random_model
 

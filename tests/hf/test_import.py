@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import sksa_train
 from sksa_train.errors import UserError
-from sksa_train.hf.export import export_model
+from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.sources import open_source
 
 SIZES = {

@@ -10,15 +10,19 @@ from safetensors.torch import load_file
 import sksa_train
 from sksa_train.checkpoint.pieces import flat_pieces
 from sksa_train.errors import UserError
-from sksa_train.hf import export, read_config, sources, stock_experts, tensor_names, weights
-from sksa_train.hf.export import export_model
-from sksa_train.hf.modeling_sksa import SksaForCausalLM
-from sksa_train.hf.runtimes import STOCK, loadable_by
+from sksa_train.families import registry as read_config
+from sksa_train.hf import sources
+from sksa_train.hf.export import stock_experts
+from sksa_train.hf.export import writer as export
+from sksa_train.hf.export.config import write_config
+from sksa_train.hf.export.runtimes import STOCK, loadable_by
+from sksa_train.hf.export.writer import export_model
+from sksa_train.hf.files import tensor_names, weights
+from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import open_source
-from sksa_train.hf.write_config import write_config
 from tests.hf.models import ModelSource, random_ids, random_model
+from tests.hf.remote_code.test_wrapper import GREEDY, greedy
 from tests.hf.test_import import TOKENS, assert_same_logits, edit_config, edit_weights, save
-from tests.hf.test_wrapper import GREEDY, greedy
 
 # More than ten experts, because "10" sorts before "2".
 FAMILIES = {

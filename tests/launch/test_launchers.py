@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sksa_train.train.metrics import read_metrics
+from sksa_train.train.logging.metrics import read_metrics
 from tests.train.jobs import EVERY_KIND, ROOT, clean_environment, run, write_random_corpus
 
 AWKWARD = """a b $$ ${local_rank} $(date) "c" 'd' ;* %n \\e é"""

@@ -5,12 +5,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sksa_train.model import attention, indexer_loss, view
+from sksa_train.model.attention import block as attention
+from sksa_train.model.attention import indexer_loss
 from sksa_train.model.config import DsaConfig, ModelConfig, MoeConfig, RopeConfig, SksaConfig, SummaryConfig
+from sksa_train.model.context import Pass, RowSample
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.parts import Parts
-from sksa_train.model.passes import Pass, RowSample
-from sksa_train.model.view import View
+from sksa_train.model.layers.factory import Parts
+from sksa_train.model.sequence import view
+from sksa_train.model.sequence.view import View
 from sksa_train.ops.lm_loss import IGNORE
 from tests.model.reference import Reference
 from tests.ops.cases import assert_close

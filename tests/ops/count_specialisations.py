@@ -5,9 +5,9 @@ import torch
 
 from benchmarks.compile_report import specialisations
 from sksa_train.model.config import DsaConfig, ModelConfig, SksaConfig, SummaryConfig
+from sksa_train.model.context import Pass
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.passes import Pass
-from sksa_train.model.view import View
+from sksa_train.model.sequence.view import View
 from sksa_train.ops.plan import tiles
 from sksa_train.ops.runtime.launch import recording
 

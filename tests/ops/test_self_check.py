@@ -5,9 +5,9 @@ import torch
 
 from sksa_train.errors import UserError
 from sksa_train.model.config import ModelConfig, MoeConfig, SksaConfig, SummaryConfig
+from sksa_train.model.context import Pass, RowSample
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.passes import Pass, RowSample
-from sksa_train.model.view import View
+from sksa_train.model.sequence.view import View
 from sksa_train.ops.attention import launcher as attention_triton
 from sksa_train.ops.experts import grouped
 from sksa_train.ops.kl import launcher as kl_triton
@@ -15,7 +15,7 @@ from sksa_train.ops.runtime.launch import launch, recording
 from sksa_train.ops.runtime.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
 from sksa_train.ops.runtime.settings import architecture
 from sksa_train.ops.select import launcher as select_triton
-from sksa_train.train.kernel_check import check_kernels, kernel_variants
+from sksa_train.train.startup.kernel_check import check_kernels, kernel_variants
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16

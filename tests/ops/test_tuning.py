@@ -15,7 +15,7 @@ from sksa_train.ops.runtime.launch import launch, recording, watching
 from sksa_train.ops.runtime.self_check import HeadShape, IndexShape, SelfCheck
 from sksa_train.ops.runtime.settings import TWO_PASSES, candidates, settings_for
 from sksa_train.ops.runtime.tuning_cache import cache_file, store, tuned_on
-from sksa_train.train.kernel_check import Variant, tune_kernels
+from sksa_train.train.startup.kernel_check import Variant, tune_kernels
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they replace the interpreter's clock")
 CPU, DTYPE = torch.device("cpu"), torch.bfloat16

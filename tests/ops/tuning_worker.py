@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from sksa_train.ops.runtime.launch import recording
 from sksa_train.ops.runtime.tuning_cache import cache_file, store
-from sksa_train.train.kernel_check import Variant, tune_kernels
+from sksa_train.train.startup.kernel_check import Variant, tune_kernels
 from tests.ops.test_tuning import ATTENTION, CPU
 
 

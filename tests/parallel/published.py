@@ -1,7 +1,7 @@
 """Stages at the published widths, which cost nothing on the meta device."""
 
-from sksa_train.train.job import plan_job
-from sksa_train.train.recipe import Recipe
+from sksa_train.recipe.schema import Recipe
+from sksa_train.train.planning.job import plan_job
 
 HEADS, KV_HEADS, HEAD_DIM, CHUNK, WINDOW, GROUP = 32, 8, 128, 8, 128, 32
 MODEL = {

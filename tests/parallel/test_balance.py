@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from sksa_train.model.view import padded_lengths
-from sksa_train.model.visible import keys_seen
+from sksa_train.model.attention.patterns.routed import keys_seen
+from sksa_train.model.sequence.view import padded_lengths
 from sksa_train.parallel.zigzag import zigzag
+from sksa_train.recipe.loading import load_recipe
 from sksa_train.train.batches import Batches
-from sksa_train.train.job import plan_job
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.train.planning.job import plan_job
 from tests.parallel.published import CHUNK, published_job
 from tests.train.jobs import EVERY_KIND, write_random_corpus
 

@@ -2,7 +2,7 @@ from typer.testing import CliRunner
 
 from sksa_train.cli.app import app
 from sksa_train.data.tokenizer import load_tokenizer
-from sksa_train.hf.export import export_model
+from sksa_train.hf.export.writer import export_model
 from tests.hf.models import ModelSource, random_model
 from tests.train.jobs import run, torchrun
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from sksa_train.parallel.rank_zero import on_rank_zero
-from sksa_train.train import start
+from sksa_train.train.startup import start
 from tests.train.faults import SMALL, as_if_large, bad_gradient, copy_run
 from tests.train.jobs import EVERY_KIND, train_here
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from sksa_train.checkpoint import writer
 from sksa_train.checkpoint.store import list_checkpoints
 from sksa_train.train.engine import Engine
-from sksa_train.train.metrics import read_metrics
+from sksa_train.train.logging.metrics import read_metrics
 from tests.train.jobs import curve, stored_tensors
 
 SMALL = str(Path(__file__).with_name("small.yaml"))

@@ -12,9 +12,9 @@ import torch
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import list_checkpoints
 from sksa_train.data.corpus import write_corpus
-from sksa_train.train.job import plan_job
-from sksa_train.train.metrics import read_metrics
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.train.logging.metrics import read_metrics
+from sksa_train.train.planning.job import plan_job
 from sksa_train.train.trainer import train
 
 ROOT = Path(__file__).parents[2]

@@ -13,10 +13,10 @@ import numpy as np  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
 from sksa_train.parallel.mesh import Mesh, join_job  # noqa: E402
+from sksa_train.recipe.loading import load_recipe  # noqa: E402
 from sksa_train.train.batches import Batch, Counts, Pack  # noqa: E402
 from sksa_train.train.engine import Engine  # noqa: E402
-from sksa_train.train.job import plan_job  # noqa: E402
-from sksa_train.train.recipe_file import load_recipe  # noqa: E402
+from sksa_train.train.planning.job import plan_job  # noqa: E402
 from tests.train.jobs import EVERY_KIND  # noqa: E402
 
 trace = []

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from sksa_train.model.parameters import initial_value
-from sksa_train.train.job import plan_job
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.model.tensors import initial_value
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.train.planning.job import plan_job
 from tests.train.faults import LM_ONLY, around_updates, assert_same_run
 from tests.train.jobs import assert_tensors_close, curve, gradients, run, stored_tensors, torchrun, write_random_corpus
 

@@ -13,20 +13,20 @@ import sksa_train
 from sksa_train.data.corpus import write_corpus
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import open_source
-from sksa_train.model import indexer_loss
+from sksa_train.model.attention import indexer_loss
+from sksa_train.model.attention.indexers import Backbone
 from sksa_train.model.config import DsaConfig, SksaConfig, SummaryConfig
+from sksa_train.model.context import Pass
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.indexers import Backbone
-from sksa_train.model.passes import Pass
-from sksa_train.model.view import ALL_ROWS, View
+from sksa_train.model.sequence.view import ALL_ROWS, View
 from sksa_train.ops.lm_loss import IGNORE
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.recipe.schema import LossWeights
 from sksa_train.train.batches import Batches, Counts, Pack
-from sksa_train.train.job import plan_job
-from sksa_train.train.metrics import read_metrics
-from sksa_train.train.new_weights import starting_value
-from sksa_train.train.objective import Objective, Request
-from sksa_train.train.recipe import LossWeights
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.train.logging.metrics import read_metrics
+from sksa_train.train.losses.objective import Objective, Request
+from sksa_train.train.planning.job import plan_job
+from sksa_train.train.startup.new_weights import starting_value
 from tests.hf.test_import import save
 from tests.model.reference import Reference
 from tests.train.jobs import train_here

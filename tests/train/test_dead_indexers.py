@@ -8,10 +8,10 @@ import torch
 
 import sksa_train
 from sksa_train.errors import UserError
-from sksa_train.hf.export import export_model
+from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.sources import open_source
-from sksa_train.model import indexer_loss
-from sksa_train.train.metrics import read_metrics
+from sksa_train.model.attention import indexer_loss
+from sksa_train.train.logging.metrics import read_metrics
 from tests.train.jobs import assert_tensors_close, stored_tensors, train_here
 
 pytestmark = pytest.mark.xdist_group("dead indexers")

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sksa_train.ops.runtime.launch import recording
-from sksa_train.train.job import plan_job
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.train.planning.job import plan_job
 from sksa_train.train.sizing.dry_run import MicroBatch
 from sksa_train.train.sizing.silent_mesh import silent_mesh
 from tests.parallel.traces import assert_traces_agree

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from sksa_train.errors import UserError
-from sksa_train.train.job import plan_job
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.train.planning.job import plan_job
 from tests.train.experts_worker import BF16_LAYOUTS, LAYOUTS, SMALL_MOE, VARIANTS, train
 from tests.train.faults import SMALL, bad_gradient, saved_steps
 from tests.train.jobs import assert_tensors_close, curve, gradients, run, stored_tensors, torchrun

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from sksa_train.checkpoint.store import list_checkpoints
+from sksa_train.model.context import Pass, RowSample
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.parameters import initial_value
-from sksa_train.model.passes import Pass, RowSample
-from sksa_train.model.view import View
+from sksa_train.model.sequence.view import View
+from sksa_train.model.tensors import initial_value
+from sksa_train.recipe.loading import load_recipe
 from sksa_train.train.batches import Batches
-from sksa_train.train.job import plan_job
-from sksa_train.train.objective import Objective, Request
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.train.losses.objective import Objective, Request
+from sksa_train.train.planning.job import plan_job
 from tests.train.jobs import (
     EVERY_KIND,
     assert_tensors_close,

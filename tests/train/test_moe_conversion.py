@@ -11,10 +11,10 @@ import transformers
 
 import sksa_train
 from sksa_train.data.corpus import write_corpus
-from sksa_train.hf.export import export_model
-from sksa_train.hf.modeling_sksa import SksaForCausalLM
+from sksa_train.hf.export.writer import export_model
+from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import open_source
-from sksa_train.train.metrics import read_metrics
+from sksa_train.train.logging.metrics import read_metrics
 from tests.hf.test_moe import save_moe
 from tests.train.jobs import EVERY_KIND, stored_tensors, train_here
 

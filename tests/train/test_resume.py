@@ -18,7 +18,7 @@ from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import open_source
 from sksa_train.train import run_folder
-from sksa_train.train.metrics import read_metrics
+from sksa_train.train.logging.metrics import read_metrics
 from tests.train.faults import after_step, around_updates, assert_same_run, copy_run, logged_steps, saved_steps
 from tests.train.jobs import assert_tensors_close, curve, stored_tensors, write_random_corpus
 
@@ -99,7 +99,7 @@ def test_data_that_differs_in_one_token_or_is_damaged_is_refused(train_small, tm
     tokens, data = np.arange(5000) % 97, f"data.train={tmp_path / 'c'}"
     write_corpus(tmp_path / "c", [tokens], 97)
     train_small(tmp_path / "run", data, "stop_after=1")
-    with patch("sksa_train.train.corpus_checks.survey", side_effect=AssertionError("a resume reads it again")):
+    with patch("sksa_train.train.startup.corpus_checks.survey", side_effect=AssertionError("a resume reads it again")):
         train_small(tmp_path / "run", data, "stop_after=2")
     tokens[2501] = 0
     before = (tmp_path / "c.bin").stat()

@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from sksa_train.errors import UserError
-from sksa_train.train.job import plan_job
-from sksa_train.train.recipe_file import load_recipe
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.train.deepspeed.zero_state import ZeroState
+from sksa_train.train.planning.job import plan_job
 from sksa_train.train.trial import run_trial
-from sksa_train.train.zero_state import ZeroState
 from tests.data.corpora import train_tokenizer
 from tests.train.jobs import EVERY_KIND, train_here
 

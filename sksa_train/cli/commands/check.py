@@ -17,8 +17,8 @@ def check(
     steps: Annotated[int, typer.Option(min=2, help="Updates per stage. The first is not timed.")] = 4,
 ) -> None:
     """Try a recipe for a few steps, launched like `train`, and report its memory and duration."""
-    from sksa_train.train.job import plan_job
-    from sksa_train.train.recipe_file import load_recipe
+    from sksa_train.recipe.loading import load_recipe
+    from sksa_train.train.planning.job import plan_job
 
     job = plan_job(load_recipe(recipe, overrides or []))
 

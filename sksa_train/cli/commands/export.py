@@ -51,15 +51,15 @@ def export(
     import torch
 
     from sksa_train.data.tokenizer import load_tokenizer
-    from sksa_train.hf.export import check_export, export_model
-    from sksa_train.hf.runtimes import describe_runtimes
+    from sksa_train.hf.export.runtimes import describe_runtimes
+    from sksa_train.hf.export.writer import check_export, export_model
     from sksa_train.hf.sources import CheckpointSource, open_source
 
     opened = open_source(source)
     name, out, for_ksa = tokenizer or opened.tokenizer, out.expanduser(), target == Target.ksa
     codec, samples = load_tokenizer(name) if name else None, None
     if quantize:
-        from sksa_train.evaluate.calibration_text import choose_samples
+        from sksa_train.quantize.calibration import choose_samples
 
         check_export(opened, out, codec, for_ksa, int8=True)
         samples = choose_samples(opened, codec, calibration or (), text_key, smooth, _warn)

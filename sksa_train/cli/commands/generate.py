@@ -29,10 +29,10 @@ def generate(
 
     from sksa_train.data.tokenizer import load_tokenizer
     from sksa_train.evaluate.generation import Sampling, continue_prompt
-    from sksa_train.hf.inheritance import carried_by
+    from sksa_train.hf.carried.origin import carried_by
+    from sksa_train.hf.carried.tokenizer import files_of
     from sksa_train.hf.load import build_model
     from sksa_train.hf.sources import open_source
-    from sksa_train.hf.tokenizer_files import files_of
 
     device, group, hosts = torch.device("cuda" if torch.cuda.is_available() else "cpu"), None, None
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:

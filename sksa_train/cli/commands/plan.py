@@ -15,8 +15,8 @@ def plan(
     gpus_per_node: Annotated[int, typer.Option(min=1, help="Tensor parallelism stays within a node.")] = 8,
 ) -> None:
     """Show a recipe's stages, its memory and traffic per GPU, and the layouts that fit. Trains nothing."""
-    from sksa_train.train.job import plan_job
-    from sksa_train.train.recipe_file import load_recipe
+    from sksa_train.recipe.loading import load_recipe
+    from sksa_train.train.planning.job import plan_job
 
     job = plan_job(load_recipe(recipe, overrides or []))
 

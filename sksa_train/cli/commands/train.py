@@ -7,8 +7,8 @@ from sksa_train.cli.arguments import Overrides, RecipeName
 
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train a recipe's stages and export the result. The same command again resumes."""
-    from sksa_train.train.job import plan_job
-    from sksa_train.train.recipe_file import load_recipe
+    from sksa_train.recipe.loading import load_recipe
+    from sksa_train.train.planning.job import plan_job
 
     job = plan_job(load_recipe(recipe, overrides or []))
 
@@ -25,7 +25,7 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
 
 def _summarise(run: Path) -> None:
     from sksa_train.evaluate.curves import draw_curves
-    from sksa_train.train.metrics import read_metrics
+    from sksa_train.train.logging.metrics import read_metrics
     from sksa_train.train.run_folder import EXPORT
 
     print()

@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from sksa_train.model.config import ModelConfig
+from sksa_train.model.context import Pass
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.parameters import is_expert, parameter_group
-from sksa_train.model.passes import Pass
+from sksa_train.model.tensors import is_expert, parameter_group
 from sksa_train.parallel.layers import TensorParallelParts
 from sksa_train.parallel.mesh import Mesh
+from sksa_train.recipe.schema import Recipe
 from sksa_train.train.batches import Counts, Pack
 from sksa_train.train.engine import pass_for
-from sksa_train.train.job import StagePlan
-from sksa_train.train.objective import Objective, Request
-from sksa_train.train.recipe import Recipe
+from sksa_train.train.losses.objective import Objective, Request
+from sksa_train.train.planning.job import StagePlan
 from sksa_train.train.sizing.allocations import Allocations
 from sksa_train.train.sizing.silent_mesh import Collective, silent_mesh
 

@@ -8,7 +8,7 @@ from itertools import product
 from operator import ge
 
 from sksa_train.errors import UserError
-from sksa_train.train.job import Job
+from sksa_train.train.planning.job import Job
 from sksa_train.train.sizing.needs import Layout, Needs
 
 # The rest of a card goes to CUDA, NCCL and the allocator's gaps.

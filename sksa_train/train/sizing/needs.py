@@ -8,7 +8,7 @@ import torch
 
 from sksa_train.parallel.mesh import compute_dtype
 from sksa_train.train.engine import BUCKET_ELEMENTS
-from sksa_train.train.job import Job, StagePlan
+from sksa_train.train.planning.job import Job, StagePlan
 from sksa_train.train.sizing.dry_run import Footprint, count_weights, dry_run
 
 _GATHERED_ELEMENTS = 10**9  # the most that ZeRO-3 keeps whole: DeepSpeed's `stage3_max_live_parameters`

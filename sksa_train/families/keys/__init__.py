@@ -1,0 +1,1 @@
+"""Groups of `config.json` keys that several families spell alike."""

@@ -1,0 +1,65 @@
+"""A `config.json`'s rotary settings, and the length that they give the model."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from sksa_train.errors import UserError
+from sksa_train.families.family import FAMILIES, stock_config
+from sksa_train.families.keys.sparse import VERSION_KEY
+from sksa_train.model.config import MAX_POSITIONS, RopeConfig
+
+_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor", "original_max_position_embeddings")
+
+
+def own_rope_parameters(file: Mapping[str, Any]) -> dict[str, Any]:
+    """Our format states RoPE as Qwen3's does, so a scaling that is added by hand means the same in both."""
+    stated = {key: file[key] for key in _KEYS if key in file}
+    if stated.keys() == {"rope_theta"}:
+        return {"rope_type": "default"} | stated
+    return _as_qwen3(stated, file["max_position_embeddings"]).rope_parameters
+
+
+def _as_qwen3(keys: Mapping[str, Any], length: int) -> Any:
+    return stock_config(FAMILIES["qwen3"], {**keys, "max_position_embeddings": length})
+
+
+def read_rope(parameters: Mapping[str, Any], length: int, file: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+    """`parameters` are transformers' reading of `file`. Returns a `RopeConfig`'s values, and the longest sequence."""
+    kind, theta = parameters["rope_type"], parameters["rope_theta"]
+    if theta is None:
+        raise UserError("rope_theta is null; give it the model's value")
+    if (stated := (file.get("rope_parameters") or {}).get("rope_theta", theta)) != theta:
+        raise UserError(
+            f"rope_scaling makes transformers forget rope_parameters, and use a rope_theta of {theta:g} for {stated}; "
+            "put all RoPE settings in rope_parameters"
+        )
+    if kind not in _TYPES:
+        raise UserError(f"rope_type {kind!r} is not supported; use one of {', '.join(_TYPES)}")
+    if parameters.get("partial_rotary_factor") not in (None, 1):
+        raise UserError(f"partial_rotary_factor is {parameters['partial_rotary_factor']!r}; only 1 is supported")
+    if kind == "dynamic":
+        warnings.warn(f"dynamic RoPE stretches only past {length} tokens, which is the length here", stacklevel=1)
+    if kind in ("default", "dynamic"):
+        return {"theta": theta}, length
+    rope = {x.name: value for x in fields(RopeConfig) if (value := parameters.get(x.name)) is not None}
+    rope |= {"theta": theta, "type": kind}
+    if kind == "yarn":
+        rope.setdefault("factor", length / rope["original_max_position_embeddings"])
+        if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+            _, rope["attention_factor"] = ROPE_INIT_FUNCTIONS[kind](_as_qwen3({"rope_parameters": parameters}, length))
+    return rope, _reach(RopeConfig.from_dict(rope), length, is_export=VERSION_KEY in file)
+
+
+def _reach(rope: RopeConfig, length: int, is_export: bool) -> int:
+    """transformers sets no limit, and whoever adds a scaling by hand leaves `max_position_embeddings` as it was."""
+    original = rope.original_max_position_embeddings or 0
+    if rope.type == "linear":  # which names no original length. An export states the stretched one
+        original = 0 if is_export else length
+    if rope.type == "llama3" and length > original:  # Llama 3.2 has a factor of 32, and 16 times the length
+        return length
+    return max(length, min(int(original * rope.factor), MAX_POSITIONS))

@@ -1,0 +1,1 @@
+"""What goes from a source into every checkpoint and export besides the weights."""

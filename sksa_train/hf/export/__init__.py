@@ -1,0 +1,1 @@
+"""Writing a model as a Hugging Face folder, and checking the result."""

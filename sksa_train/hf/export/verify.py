@@ -1,0 +1,137 @@
+"""Checking an export against its source, and storing the sample for ports to other engines.
+
+Both sides get the weights as the export's dtype holds them, and compute in fp32: routes are then
+repeatable and the tolerance is tight. The export then runs in its own dtype, where activations
+can overflow. Only one layer's weights are in memory at a time.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+
+from sksa_train.errors import UserError
+from sksa_train.hf.export.config import is_stock
+from sksa_train.hf.export.stock_experts import break_ties_like, loaded, open_by_layer
+from sksa_train.hf.layerwise import (
+    Experts,
+    Weights,
+    fastest_device,
+    load_layers_on_demand,
+    model_on_demand,
+    watch_experts,
+)
+from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
+from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
+from sksa_train.hf.sources import HuggingFaceSource, Source
+from sksa_train.model.config import ModelConfig
+
+SAMPLE = Path("verification", "sample.safetensors")
+_LONGEST, _STORED_POSITIONS = 16384, 16
+_BF16_LENGTH = 256  # it has fp32's range, and many CPUs are slow in it
+_TOLERANCE = 1e-3  # of the largest logit
+
+
+def sample_length(config: ModelConfig) -> int:
+    """Long enough that windows slide, meta entries are read and indexers must choose."""
+    needs = [48]
+    for layer in config.layer_specs:
+        if layer.window_chunks is not None:
+            needs.append((layer.window_chunks + layer.group_size) * config.chunk_size)
+        if layer.indexer:
+            needs.append(layer.indexer.first_position_with(layer.indexer.top_k + 1))
+    return min(max(needs) * 4 // 3 + 3, config.max_position_embeddings, _LONGEST)
+
+
+def _results(logits: Tensor, routes: dict[int, Tensor], experts: Experts, positions: Tensor) -> Weights:
+    results = {"logits": logits} | {f"routes.{layer}": x[:, positions] for layer, x in routes.items()}
+    results |= {f"experts.{layer}": x[None, positions].sort().values.int() for layer, x in experts.items()}
+    return {name: x.cpu() for name, x in results.items()}
+
+
+def _refuse_overflow(model: Any, dtype: torch.dtype) -> None:
+    """At every position, though logits are taken at a few."""
+
+    def check(module: Any, inputs: Any, out: Tensor) -> None:
+        if not out.isfinite().all():
+            name = str(dtype).removeprefix("torch.")
+            fix = "; use --dtype bfloat16, which has fp32's range" if dtype == torch.float16 else ""
+            raise UserError(f"nothing was exported, because the logits are not finite in {name}{fix}")
+
+    for module in (model.model.norm, model.lm_head):
+        module.register_forward_hook(check)
+
+
+def _from_source(
+    source: Source, dtype: torch.dtype, compute: torch.dtype, ids: Tensor, positions: Tensor
+) -> tuple[Weights, Experts]:
+    model = model_on_demand(source, dtype, ids.device, compute)
+    _refuse_overflow(model, dtype)
+    experts = watch_experts(model)
+    hidden, routes = model.model.read(ids, return_routes=True)
+    return _results(model.lm_head(hidden[0, positions])[None], routes, experts, positions), experts
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    were_shown = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_shown:
+            transformers.logging.enable_progress_bar()
+
+
+@_no_progress_bars()
+def _from_export(
+    source: Source, folder: Path, source_experts: Experts, compute: torch.dtype, ids: Tensor, positions: Tensor
+) -> Weights:
+    stock = is_stock(source.config)
+    if stock and source.int8:  # transformers' own classes need compressed-tensors, and refuse int8 experts
+        reloaded = HuggingFaceSource(str(folder))
+        return _from_source(reloaded, reloaded.dtype, compute, ids, positions)[0]
+    read: Callable[[str, Weights], Weights] = lambda _, mapped: mapped  # noqa: E731
+    experts: Experts = {}
+    if not stock:
+        config = SksaConfig.from_dict(json.loads((folder / "config.json").read_bytes()))
+        model = loaded(SksaForCausalLM, folder, config=config, dtype="auto")
+        experts = watch_experts(model)
+    elif source_experts:
+        model, read = open_by_layer(folder)
+        break_ties_like(model, source_experts)
+    else:
+        model = loaded(transformers.AutoModelForCausalLM, folder, dtype="auto")
+    if stock:
+        model.model.rotary_emb.to(ids.device)
+    load_layers_on_demand(model, read, ids.device, compute)
+    _refuse_overflow(model, compute)
+    out = model(ids, use_cache=False, logits_to_keep=positions, **({} if stock else {"return_routes": True}))
+    return _results(out.logits, out.get("routes") or {}, experts, positions)
+
+
+@torch.no_grad()
+def verify_export(source: Source, folder: Path, dtype: torch.dtype) -> None:
+    device, length = fastest_device(), sample_length(source.config)
+    ids = torch.randint(source.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+    positions = torch.linspace(0, length - 1, _STORED_POSITIONS).round().long().unique()
+    inputs = ids.to(device), positions.to(device)
+    expected, experts = _from_source(source, dtype, torch.float32, *inputs)
+    actual = _from_export(source, folder, experts, torch.float32, *inputs)
+    error = float((actual["logits"] - expected["logits"]).abs().max())
+    if not error <= _TOLERANCE * float(expected["logits"].abs().max()):
+        raise UserError(f"nothing was exported, because the result's logits differ from the source's by {error:.2g}")
+    for name in () if is_stock(source.config) else expected:
+        if name != "logits" and not (name in actual and actual[name].equal(expected[name])):
+            raise UserError(f"nothing was exported, because the result's {name} differ from the source's")
+    if dtype != torch.float32:
+        end = length if dtype == torch.float16 else _BF16_LENGTH
+        _from_export(source, folder, experts, dtype, ids[:, :end].to(device), positions[positions < end].to(device))
+    (folder / SAMPLE.parent).mkdir()
+    save_file(expected | {"input_ids": ids, "positions": positions}, folder / SAMPLE)

@@ -1,0 +1,158 @@
+"""Writing a model as a Hugging Face folder."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from sksa_train.checkpoint.pieces import Piece
+from sksa_train.errors import UserError
+from sksa_train.hf.carried.files import GENERATION, SPECIAL_IDS, Carried
+from sksa_train.hf.carried.origin import carried_by
+from sksa_train.hf.carried.tokenizer import check_fits, files_of, under_model_type
+from sksa_train.hf.export.config import (
+    export_obstacle,
+    model_type,
+    write_config,
+    write_int8_config,
+    write_ksa_config,
+)
+from sksa_train.hf.export.model_card import model_card
+from sksa_train.hf.export.runtimes import KSA, loadable_by
+from sksa_train.hf.files.folder import CONFIG, json_bytes, write_files
+from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, namings, stored_pieces
+from sksa_train.hf.remote_code.shipping import ship_code
+from sksa_train.hf.sources import Source, require_float, stored_shapes, stored_tensors
+from sksa_train.model.config import ModelConfig
+from sksa_train.quantize.report import Report
+from sksa_train.quantize.w8a8 import Samples, quantize
+
+SHARD_BYTES = 2 * 2**30
+
+
+def export_model(
+    source: Source,
+    out: Path,
+    dtype: torch.dtype | None = None,
+    tokenizer: Any = None,
+    for_ksa: bool = False,
+    verify: bool = True,
+    int8_samples: Samples | None = None,
+    swap_tokenizer: bool = False,
+) -> Report | None:
+    """The folder appears whole or not at all, and memory is bounded by one shard and one layer.
+
+    With `int8_samples` the result is W8A8, and the report says what that changed. `tokenizer` is the source's own,
+    unless the source carries none or `swap_tokenizer` is set.
+    """
+    check_export(source, out, tokenizer, for_ksa, int8_samples is not None)
+    out, dtype = out.resolve(), dtype or source.dtype
+    carried = carried_by(source)
+    if tokenizer is not None and (swap_tokenizer or not carried.tokenizer):
+        carried = carried.with_tokenizer(tokenizer, files_of(tokenizer))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
+            folder = Path(scratch) / "export"
+            folder.mkdir()
+            weights, report = quantize(source, dtype, int8_samples) if int8_samples else (source, None)
+            _write_weights(weights, folder, dtype)
+            _write_the_rest(source.config, carried, tokenizer, folder, dtype, for_ksa, verify, report)
+            if verify:
+                from sksa_train.hf.export.verify import verify_export  # transformers' models are slow to import
+
+                verify_export(weights, folder, dtype)
+            _settle(folder)
+            folder.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"nothing was exported to {out}: {error}") from None
+    return report
+
+
+def check_export(source: Source, out: Path, tokenizer: Any, for_ksa: bool, int8: bool) -> None:
+    require_float(source, "the source", "exported or quantised again")
+    if obstacle := export_obstacle(source.config):
+        raise UserError(f"this model cannot be exported: {obstacle}")
+    if for_ksa and (obstacle := loadable_by(source.config, int8)[KSA]):
+        raise UserError(f"KSA's runtime cannot run this model: {obstacle}. Export it without --target ksa")
+    out = out.resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists; remove it or name another folder")
+    if out == Path.cwd() or out.is_mount():
+        raise UserError(f"an export would take the place of {out} itself; name a new folder inside it")
+    if tokenizer is not None:
+        check_fits(tokenizer, source.config.vocab_size)
+
+
+def _write_the_rest(
+    config: ModelConfig,
+    carried: Carried,
+    tokenizer: Any,
+    folder: Path,
+    dtype: torch.dtype,
+    for_ksa: bool,
+    verify: bool,
+    int8: Report | None,
+) -> None:
+    special = dict.fromkeys(SPECIAL_IDS) | carried.special_ids  # left out, a stock class would assume its own
+    if isinstance(pad := special["pad_token_id"], int) and pad >= config.vocab_size:
+        special["pad_token_id"] = None  # transformers' embedding refuses an id that it has no row for
+    file = (write_ksa_config if for_ksa else write_int8_config if int8 else write_config)(config)
+    n_parameters = sum(torch.Size(shape).numel() for shape in stored_shapes(config).values())
+    stored_as = str(dtype).removeprefix("torch.")
+    card = model_card(config, n_parameters, stored_as, for_ksa, verify, int8, carried.licence)
+    tokenizer_files, choosing = under_model_type(carried.tokenizer, tokenizer, file["model_type"])
+    written = {CONFIG: json_bytes(file | special | choosing | {"torch_dtype": stored_as}), "README.md": card.encode()}
+    write_files(folder, {GENERATION: json_bytes({})} | carried.files | tokenizer_files | written)
+    classes = file.get("auto_map", {})
+    ship_code(folder, [classes["AutoConfig"]] if for_ksa else classes.values())
+
+
+def _settle(folder: Path) -> None:
+    """Every file is on disk before the folder gets its name, and as readable as the others."""
+    mode = (folder / CONFIG).stat().st_mode
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.chmod(mode)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def _shards(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
+    names: list[str] = []
+    size = 0
+    for name, tensor in tensors.items():
+        if names and size + tensor.nbytes > SHARD_BYTES:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += tensor.nbytes
+    yield names
+
+
+def _pieces_of(name: str, tensor: Tensor, vocab_size: int) -> Iterator[Piece]:
+    yield Piece.whole(name, tensor[:vocab_size] if name in (EMBEDDING, HEAD) else tensor)
+    if name == EMBEDDING and len(tensor) > vocab_size:
+        yield Piece.whole(SUMMARY_EMBEDDING, tensor[vocab_size])
+
+
+def _write_weights(source: Source, folder: Path, dtype: torch.dtype) -> None:
+    stored, naming = stored_tensors(source.config, source.int8, dtype), namings(model_type(source.config))[0]
+    shards = list(_shards(stored))
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        tensors = {name: torch.zeros_like(stored[name], device="cpu") for name in names}
+        source.fill(piece for item in tensors.items() for piece in _pieces_of(*item, source.config.vocab_size))
+        tensors = {x.name: x.data for item in tensors.items() for x in stored_pieces(Piece.whole(*item), naming)}
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        save_file(tensors, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, file)
+        del tensors
+    total = sum(x.nbytes for x in stored.values())
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_bytes(json_bytes(index))

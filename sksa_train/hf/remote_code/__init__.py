@@ -1,0 +1,1 @@
+"""The `transformers` classes that an export carries, and the copying of them with all that they import."""

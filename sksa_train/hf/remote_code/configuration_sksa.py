@@ -1,0 +1,54 @@
+"""An export's `config.json` as a `transformers` config."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from sksa_train.families.keys.sparse import MODEL_TYPE
+from sksa_train.families.registry import read_config
+from sksa_train.hf.files.int8_config import QUANTIZATION_KEY, is_int8
+from sksa_train.model.config import ModelConfig
+
+
+class SksaConfig(PreTrainedConfig):
+    """`vocab_size` counts the logits, as `generate` expects. In the file it also counts the summary's row."""
+
+    model_type = MODEL_TYPE
+    has_no_defaults_at_init = True
+    keys_to_ignore_at_inference = ("cache", "past_key_values")
+
+    def __init__(self, **keys: Any) -> None:
+        scaling = keys.pop("rope_scaling", None)
+        stated = keys.pop("rope_parameters", None) or {"rope_type": "default"}
+        if "rope_theta" in keys:
+            stated = stated | {"rope_theta": keys.pop("rope_theta")}
+        quantization = keys.pop(QUANTIZATION_KEY, None)
+        stored_type = keys.pop("model_type", MODEL_TYPE)
+        super().__init__(**keys)
+        self._stored_type = stored_type  # a stock one implies values for the keys that its file leaves out
+        self._quantization = quantization  # under its own name, transformers would swap the model's int8 layers out
+        self.use_cache = keys.get("use_cache", True)
+        scaling = {"rope_type" if key == "type" else key: value for key, value in (scaling or {}).items()}
+        self.rope_parameters = stated | scaling
+        self._trained_theta = self.rope_parameters.get("rope_theta")  # overriding the scaling must not drop it
+        self.vocab_size = keys.get("truncate_predict_nums", keys.get("vocab_size"))
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = super().to_dict()
+        rope = dict(keys.pop("rope_parameters"))
+        keys["model_type"] = keys.pop("_stored_type")
+        if (quantization := keys.pop("_quantization")) is not None:
+            keys[QUANTIZATION_KEY] = quantization
+        trained_theta = keys.pop("_trained_theta")
+        keys.setdefault("rope_theta", rope.pop("rope_theta", None) or trained_theta)
+        if rope != {"rope_type": "default"}:
+            keys["rope_scaling"] = rope
+        if keys.get("use_summary_attention"):
+            keys["vocab_size"] += 1
+        return keys
+
+    def has_int8_weights(self) -> bool:
+        return is_int8(self.to_dict())
+
+    def model_config(self) -> ModelConfig:
+        return read_config(self.to_dict())

@@ -1,0 +1,51 @@
+"""The runtime of an int8 Mixtral or Qwen3-MoE, whose experts transformers' own classes cannot load.
+
+The export's config and tensors stay stock, for serving engines. Its `auto_map` names only a class of this file.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MixtralConfig, Qwen3MoeConfig
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import ConversionOps, MergeModulelist, WeightConverter, WeightRenaming
+
+from sksa_train.families.keys.sparse import PUBLISHED_EXPERTS
+from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
+from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
+
+
+class _StackGateAndUp(ConversionOps):
+    def convert(
+        self, input_dict: dict[str, list[Tensor]], source_patterns: list[str], target_patterns: list[str], **_: Any
+    ) -> dict[str, Tensor]:
+        pairs = zip(*(input_dict[pattern] for pattern in source_patterns), strict=True)
+        return {target_patterns[0]: torch.stack([x for pair in pairs for x in pair]).unflatten(0, (-1, 2))}
+
+
+class _StockInt8(SksaForCausalLM):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        block, projections = PUBLISHED_EXPERTS[cls.config_class.model_type]
+        conversions = [WeightRenaming(f".{block}.", ".mlp.")]
+        for suffix in ("_scale", ""):  # the first pattern that matches wins
+            gate, up, down = (f".experts.*.{name}.weight{suffix}" for name in projections)
+            conversions.append(WeightConverter([gate, up], f".experts.gate_up_proj{suffix}", [_StackGateAndUp()]))
+            conversions.append(WeightConverter([down], f".experts.down_proj{suffix}", [MergeModulelist()]))
+        register_checkpoint_conversion_mapping(cls.__name__, conversions, overwrite=True)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, config: Any, **options: Any) -> Any:
+        return super().from_pretrained(*args, config=SksaConfig.from_dict(config.to_dict()), **options)
+
+    def save_pretrained(self, *args: Any, **options: Any) -> None:
+        raise ValueError("an int8 Mixtral or Qwen3-MoE cannot be saved again; copy its folder")
+
+
+class Int8MixtralForCausalLM(_StockInt8):
+    config_class = MixtralConfig
+
+
+class Int8Qwen3MoeForCausalLM(_StockInt8):
+    config_class = Qwen3MoeConfig

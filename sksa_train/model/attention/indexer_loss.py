@@ -1,0 +1,103 @@
+"""The KL that trains an indexer to imitate its layer, and the gradient that keeps it alive."""
+
+import numpy as np
+from torch import Tensor
+
+from sksa_train.model.attention.patterns.routed import candidates_for, dense_visibility, has_choice
+from sksa_train.model.attention.route_quality import FEWEST_TO_JUDGE
+from sksa_train.model.config import IndexerConfig
+from sksa_train.model.context import Notes, Pass
+from sksa_train.model.layers.factory import Parts
+from sksa_train.model.sequence.view import ALL_ROWS, Subset, View
+from sksa_train.ops.attention.function import log_sum_exp
+from sksa_train.ops.kl.function import indexer_kl
+from sksa_train.ops.precomputed import LossWithGradients
+from sksa_train.ops.visibility import Candidates, Indexer, Teacher, Visibility
+
+_STRIPE = 128  # rows; whole tiles keep their neighbours, and short stripes even out the causal cost
+
+
+def kl_rows(run: Pass) -> Subset:
+    """The text rows that the KL covers: one from each `stride` positions of a document.
+
+    Which one depends on the seed, the position and the document's length, and so not on the layout.
+    """
+    view, (stride, seed) = run.view, run.kl_sample
+
+    def make() -> Subset:
+        stretch, place = np.divmod(view.position, stride)
+        drawn = (np.random.default_rng(seed).random(stretch.max(initial=0) + 1) * stride).astype(np.int64)
+        length = view.lengths[view.runs.document[view.run]]
+        return view.subset(np.flatnonzero(view.is_real & (place == (drawn[stretch] + length) % stride)))
+
+    return ALL_ROWS if stride == 1 else view.cached(run.kl_sample, make)
+
+
+def kl_loss(
+    teacher: Teacher | None, indexer: Indexer, own: IndexerConfig, run: Pass, notes: Notes, parts: Parts
+) -> Tensor:
+    """The KL summed over text rows, of which each of the `kl_rows` stands for its stride.
+
+    `teacher` and `indexer` hold the queries of those rows. `teacher` has all heads; recompute needs none.
+    The head mean comes before max pooling, so tensor-parallel ranks split the rows, not the heads.
+    """
+    if notes.kl is None:
+        assert teacher is not None
+        view, n_rows = run.view, len(indexer.query)
+        mine, in_view = view.cached(("KL rows", run.kl_sample), lambda: _my_rows(view, kl_rows(run), n_rows, parts))
+        query = teacher.query[mine.on_device]
+        if teacher.lse is None:
+            visibility = Visibility(dense_visibility(view).spans[in_view.on_device])
+            lse = log_sum_exp(query, teacher.key, visibility, teacher.scale, run.backend, run.deterministic)
+        else:
+            lse = teacher.lse[mine.on_device]
+        candidates, routes = candidates_for(view, own).take(*in_view), None
+        skipped = 0 if own.kl_on_sinks else own.sink_blocks
+        if skipped:
+            sinks = candidates.counts.clamp(max=skipped)
+            candidates = candidates._replace(origin=candidates.origin + sinks, counts=candidates.counts - sinks)
+        if notes.routes is not None and has_choice(view, own):
+            routes = notes.routes[in_view.on_device] - skipped if skipped else notes.routes[in_view.on_device]
+        student = Indexer(indexer.query.detach()[mine.on_device], indexer.key, indexer.weight.detach()[mine.on_device])
+        loss, (d_query, d_key, d_weight) = indexer_kl(
+            teacher._replace(query=query, lse=lse), student, candidates, routes, run.backend, run.deterministic
+        )
+        assert d_query is not None and d_weight is not None
+        d_query = _reviving(d_query, d_weight, indexer.key.detach(), candidates, routes)
+        notes.kl = LossWithGradients(loss, (_spread(d_query, mine, n_rows), d_key, _spread(d_weight, mine, n_rows)))
+    # Nothing here saves a tensor, so in warm-up recompute stops before the layer's attention.
+    return parts.sum(notes.kl.attach(*map(parts.enter, indexer))) * run.kl_sample.stride
+
+
+def _reviving(d_query: Tensor, d_weight: Tensor, key: Tensor, candidates: Candidates, routes: Tensor | None) -> Tensor:
+    """The queries' gradient, with a way back for the rows that the KL can no longer move.
+
+    An indexer that is worse than a uniform guess lowers its KL soonest by making every q . k negative. Behind the
+    ReLU it then has no gradient, for good. Such a row gets that of the loss -sum_j q_j . k / sqrt(J e), where k is
+    its latest block's key, until one of its products is positive again. Every other row keeps its gradient.
+    """
+    if not len(key):
+        return d_query
+    if routes is None:
+        n_covered, latest = candidates.counts, candidates.counts - 1
+    else:
+        n_covered, latest = (routes >= 0).sum(1), routes.amax(1)
+    # d_weight[t, j] is a sum of ReLU(q_j . k) times the scores' gradients, so it tells which rows these are.
+    is_stuck = (d_weight == 0).all(1) & (n_covered > 1) & (candidates.counts >= FEWEST_TO_JUDGE)
+    pull = key[(candidates.origin + latest) * is_stuck] * (is_stuck * d_query.shape[1:].numel() ** -0.5)[:, None]
+    return d_query.sub_(pull[:, None].to(d_query.dtype))
+
+
+def _spread(gradient: Tensor | None, rows: Subset, n_rows: int) -> Tensor | None:
+    if gradient is None or isinstance(rows.on_device, slice):
+        return gradient
+    return gradient.new_zeros(n_rows, *gradient.shape[1:]).index_copy_(0, rows.on_device, gradient)
+
+
+def _my_rows(view: View, covered: Subset, n_rows: int, parts: Parts) -> tuple[Subset, Subset]:
+    """This tensor-parallel rank's share of the `n_rows` covered rows: counted among those, and among the view's."""
+    if parts.size == 1:
+        return ALL_ROWS, covered
+    stripe = max(1, min(_STRIPE, n_rows // parts.size))
+    mine = np.flatnonzero(np.arange(n_rows) // stripe % parts.size == parts.rank)
+    return view.subset(mine), view.subset(np.arange(view.n_text)[covered.on_host][mine])

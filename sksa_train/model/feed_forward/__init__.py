@@ -1,0 +1,1 @@
+"""A layer's second block: a dense MLP, or a router and its experts."""

@@ -1,0 +1,117 @@
+"""The parts of a W8A8 model: projections and experts multiply in int8, and all else stays in floating point."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from sksa_train.model.context import Notes
+from sksa_train.model.layers.factory import Linear, Operand, Parts
+from sksa_train.ops.int8.function import Int8Kernels, Rounded, int8_kernels_for
+
+
+@dataclass
+class Int8Rows:
+    """Activations, rounded once for all the projections that read them."""
+
+    rounded: Rounded
+    dtype: torch.dtype  # of what is computed from them
+    kernels: Int8Kernels
+    unrounded: Tensor | None = None
+
+    def __getitem__(self, rows: slice) -> "Int8Rows":
+        return Int8Rows((self.rounded[0][rows], self.rounded[1][rows]), self.dtype, self.kernels)
+
+
+def _weight_and_scale(*shape: int) -> tuple[nn.Parameter, nn.Parameter]:
+    weight, scale = torch.empty(shape, dtype=torch.int8), torch.empty(*shape[:-1], 1, dtype=torch.float32)
+    return nn.Parameter(weight, requires_grad=False), nn.Parameter(scale, requires_grad=False)
+
+
+class _Int8Module(nn.Module):
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `half` and their like move weights and scales, but cast only the bias."""
+        stored = {id(parameter) for name, parameter in self.named_parameters() if name != "bias"}
+
+        def keeping_dtype(x: Tensor) -> Tensor:
+            changed = fn(x)
+            return x.to(changed.device) if id(x) in stored and changed.dtype != x.dtype else changed
+
+        return super()._apply(keeping_dtype, recurse)
+
+
+class Int8Linear(_Int8Module):
+    def __init__(self, n_in: int, n_out: int, bias: bool) -> None:
+        super().__init__()
+        self.weight, self.weight_scale = _weight_and_scale(n_out, n_in)
+        self.bias = nn.Parameter(torch.empty(n_out), requires_grad=False) if bias else None
+
+    @torch.no_grad()
+    def forward(self, x: Int8Rows) -> Tensor:
+        return x.kernels.product(x.rounded, (self.weight, self.weight_scale), self.bias, x.dtype)
+
+
+class Int8Experts(_Int8Module):
+    def __init__(self, count: int, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_up_proj, self.gate_up_proj_scale = _weight_and_scale(count, 2, intermediate_size, hidden_size)
+        self.down_proj, self.down_proj_scale = _weight_and_scale(count, hidden_size, intermediate_size)
+
+    def stacked(self) -> tuple[Rounded, Rounded]:
+        """[E, 2 I, H] and [E, H, I]."""
+        gate_up = self.gate_up_proj.flatten(1, 2), self.gate_up_proj_scale.flatten(1, 2)
+        return gate_up, (self.down_proj, self.down_proj_scale)
+
+    @torch.no_grad()
+    def forward(self, x: Int8Rows, weights: Tensor, notes: Notes) -> Tensor:
+        return x.kernels.mix_experts(x.rounded, notes.experts, weights, *self.stacked(), x.dtype)
+
+
+class _RefuseBackward(torch.autograd.Function):
+    """Rounding passes no gradient, so one that came through the residual stream alone would be wrong."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *sources: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise RuntimeError("an int8 model has no gradients; train the floating-point model, then export it again")
+
+
+class Int8Parts(Parts):
+    def column(self, n_in: int, n_out: int, bias: bool = False) -> nn.Module:
+        return Int8Linear(n_in, n_out, bias)
+
+    row = column
+
+    def scorer(self, n_in: int, n_out: int) -> nn.Module:
+        return Linear(n_in, n_out, bias=False)
+
+    def experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
+        return Int8Experts(count, hidden_size, intermediate_size)
+
+    def operand(self, x: Tensor, backend: str) -> Operand:
+        kernels = int8_kernels_for(backend, x)
+        return Int8Rows(kernels.quantize_rows(x), x.dtype, kernels)
+
+    def norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, backend: str
+    ) -> tuple[Tensor, Operand]:
+        kernels = int8_kernels_for(backend, x)
+        total, normed, rounded = kernels.norm_and_quantize(x.detach(), update, weight.detach(), eps)
+        if torch.is_grad_enabled():
+            total = _RefuseBackward.apply(total, x, weight)
+        return total, Int8Rows(rounded, x.dtype, kernels, normed)
+
+    def swiglu(self, gate: Tensor, up: Tensor, backend: str) -> Operand:
+        kernels = int8_kernels_for(backend, gate)
+        return Int8Rows(kernels.swiglu_and_quantize(gate, up), gate.dtype, kernels)
+
+    def unrounded(self, x: Operand) -> Tensor:
+        return x.unrounded
+
+    def top_experts(self, probabilities: Tensor, top_k: int, backend: str) -> Tensor:
+        return int8_kernels_for(backend, probabilities).top_experts(probabilities, top_k)

@@ -1,0 +1,1 @@
+"""Everything that uses DeepSpeed's private state or depends on its quirks."""

@@ -1,0 +1,1 @@
+"""What a run reports: the progress line, `metrics.jsonl`, wandb and profiler traces."""

@@ -1,0 +1,1 @@
+"""The losses, one object each, and the objective that adds them up."""

@@ -1,0 +1,49 @@
+"""The settings that indexers get, where a recipe is silent, when they are added to a model that has trained.
+
+A config's own defaults are the published ones, made for thousands of updates with a large budget. They stay, since
+stored models rely on them, and models that start with their indexers use them.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from sksa_train.errors import UserError
+from sksa_train.hf.sources import CheckpointSource, Source
+from sksa_train.model.config import DsaConfig, ModelConfig
+from sksa_train.recipe.loading import merged
+from sksa_train.recipe.validation import validated
+from sksa_train.train.startup.new_weights import obstacle_to_copying
+
+Tree = dict[str, Any]
+_DSA_WINDOW, _DSA_SINKS = 128, 4
+
+
+def inherited_model(init: Source) -> Tree:
+    """What a recipe's `model` changes. Unlike a checkpoint, an export does not say how its KL was taken."""
+    tree = asdict(init.config) | {"sparse": True}
+    trained = () if isinstance(init, CheckpointSource) else init.config.kinds & {"sksa", "dsa"}
+    return merged(tree, {kind: {"kl_on_sinks": False} for kind in trained})
+
+
+def with_retrofit_defaults(tree: Tree, stated: Mapping[str, Any], before: ModelConfig | None, seq_len: int) -> Tree:
+    """`tree` is a stage's model, `stated` what the recipe says of it, and `before` the model that it starts from."""
+    if before is None:
+        return tree
+    try:
+        config = validated(ModelConfig, tree)
+    except UserError:
+        return tree  # the caller's own check names the key
+    for kind, own in {layer.kind: layer.indexer for layer in config.layer_specs}.items():
+        if own is None or kind in before.kinds:
+            continue
+        better: Tree = {"kl_on_sinks": False, "start": "random" if obstacle_to_copying(config, own) else "backbone"}
+        if isinstance(own, DsaConfig):
+            # A trained model leans on its latest and its first tokens, which a new indexer is slow to find.
+            room = min(own.budget, seq_len) // 4
+            better |= {"local_window": min(_DSA_WINDOW, room), "sink_tokens": min(_DSA_SINKS, room)}
+        # A value that differs from the published one was chosen by the run that `init` names.
+        usual, chosen = asdict(type(own)()), asdict(getattr(before, kind))
+        left_open = [key for key in better if key not in stated.get(kind, ()) and chosen[key] == usual[key]]
+        tree = merged(tree, {kind: {key: better[key] for key in left_open}})
+    return tree

@@ -1,0 +1,105 @@
+"""What a stage's settings must satisfy. Each refusal names the key, the cause and the fix."""
+
+from typing import Any
+
+from sksa_train.errors import UserError
+from sksa_train.model.config import ModelConfig
+from sksa_train.model.tensors import parameter_group, parameter_shapes
+from sksa_train.recipe.schema import Parallel, Stage
+from sksa_train.train.startup.new_weights import obstacle_to_copying
+
+
+def check_split(config: ModelConfig, parallel: Parallel) -> None:
+    sizes = [("tp", "num_key_value_heads", config.num_key_value_heads)]
+    if len(config.expert_layers) < config.num_hidden_layers:
+        sizes.append(("tp", "intermediate_size", config.intermediate_size))
+    if config.expert_layers:
+        sizes += [
+            ("tp", "moe.intermediate_size", config.moe.intermediate_size),
+            ("ep", "moe.experts", config.moe.experts),
+        ]
+    elif parallel.ep > 1:
+        raise UserError(f"parallel.ep is {parallel.ep}, but the model has no experts; leave it at 1")
+    for kind, key, size in sizes:
+        if size % (ranks := getattr(parallel, kind)):
+            raise UserError(f"parallel.{kind} is {ranks}, which does not divide model.{key} ({size}); use a divisor")
+    if parallel.ep > 1 and parallel.zero == 3:
+        raise UserError("DeepSpeed cannot combine parallel.ep with ZeRO-3; use parallel.zero=2, or parallel.ep=1")
+
+
+def check_growth(before: ModelConfig, after: ModelConfig, key: str) -> None:
+    """A stage may add or drop summary, pooling and indexer weights, but not reshape any."""
+    old, new = parameter_shapes(before), parameter_shapes(after)
+    for name in sorted(old.keys() | new.keys()):
+        if old.get(name) != new.get(name) and (parameter_group(name) == "backbone" or (name in old and name in new)):
+            was, becomes = (list(shapes[name]) if name in shapes else "absent" for shapes in (old, new))
+            raise UserError(
+                f"{key}: the `model` settings turn {name} from {was} into {becomes}; "
+                "keep the sizes of the weights that this stage starts from"
+            )
+
+
+def check_new_indexers(before: ModelConfig | None, after: ModelConfig, key: str) -> None:
+    for index, layer in enumerate(after.layer_specs):
+        own, is_new = layer.indexer, before is None or before.layer_specs[index].kind != layer.kind
+        if own is None or own.start == "random" or not is_new:
+            continue
+        problem = f"{key}: model.{layer.kind}.start is backbone, which needs"
+        if before is None:
+            raise UserError(f"{problem} a trained one; set `init`, or add the indexers in a later stage")
+        if lacking := obstacle_to_copying(after, own):
+            raise UserError(f"{problem} {lacking}; set that, or use start: random")
+
+
+def check_stage(spec: Stage, config: ModelConfig, seq_len: int, key: str) -> None:
+    losses = spec.losses
+    indexed = (bool(config.indexers), "an sksa or dsa layer")
+    summarised = (config.has_summaries, "a layer with summaries")
+    needs: dict[str, tuple[Any, bool, str]] = {
+        "losses.kl": (losses.kl, *indexed),
+        "attention": (spec.attention == "sparse", *indexed),
+        "losses.distill_logits": (losses.distill_logits, config.kinds != {"dense"}, "a layer that is not dense"),
+        "losses.distill_attention": (losses.distill_attention, config.kinds != {"dense"}, "a layer that is not dense"),
+        "losses.compress": (losses.compress, "cksa" in config.kinds, "a cksa layer"),
+        "losses.balance": (losses.balance, bool(config.expert_layers), "a layer with experts"),
+        "anneal_steps": (spec.anneal_steps, *summarised),
+    }
+    for option, (asked, possible, what) in needs.items():
+        if asked and not possible:
+            where = "moe" if option == "losses.balance" else "layers"
+            raise UserError(f"{key}.{option} needs {what}; add one to model.{where}, or remove the setting")
+    if not any(losses.model_dump().values()):
+        raise UserError(f"{key}.losses are all 0; give one a weight")
+    if spec.warmup + spec.decay > spec.steps:
+        raise UserError(
+            f"{key}: warmup + decay is {spec.warmup + spec.decay}, more than its {spec.steps} steps; lower them"
+        )
+    if spec.anneal_steps and not config.summary.mix_coeff:
+        raise UserError(f"{key}.anneal_steps has nothing to anneal; set model.summary.mix_coeff, or remove it")
+    if (spec.anneal_steps or 0) > spec.steps:
+        raise UserError(f"{key}.anneal_steps is {spec.anneal_steps}, more than its {spec.steps} steps; lower it")
+    if seq_len % config.chunk_size:
+        raise UserError(f"seq_len is {seq_len}; use a multiple of model.summary.chunk_size ({config.chunk_size})")
+
+
+def trained_groups(spec: Stage, config: ModelConfig, key: str) -> frozenset[str]:
+    present = {parameter_group(name) for name in parameter_shapes(config)}
+    reaches_backbone = any(spec.losses.model_dump(exclude={"kl"}).values())
+    reached = {group for group in present if (spec.losses.kl if group == "indexer" else reaches_backbone)}
+    trained = reached if spec.train == "all" else set(spec.train)
+    if absent := trained - present:
+        raise UserError(f"{key}.train lists {min(absent)}, but the model has only: {', '.join(sorted(present))}")
+    if idle := trained - reached:
+        loss = "kl" if min(idle) == "indexer" else "lm"
+        raise UserError(f"{key}.train lists {min(idle)}, which no loss reaches; add losses.{loss}, or remove it")
+    if spec.losses.kl and "indexer" not in trained:
+        raise UserError(f"{key}.losses.kl trains only the indexer; add that to `train`, or remove the loss")
+    if reaches_backbone and not trained - {"indexer"}:
+        raise UserError(f"{key}.losses: only `kl` reaches the indexer; remove the others, or add to `train`")
+    moe = config.moe
+    if "backbone" in trained and config.expert_layers and moe.renormalize and moe.top_k == 1 < moe.experts:
+        raise UserError(
+            f"{key}: with model.moe.top_k 1 a renormalised weight is always 1, so the routers would get no gradient; "
+            "set model.moe.renormalize=false"
+        )
+    return frozenset(trained)
