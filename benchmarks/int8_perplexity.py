@@ -10,16 +10,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sksa_train.evaluate.report import Settings, Texts
+from sksa_train.evaluate.inputs import Settings, Texts
 from sksa_train.hf.layerwise import fastest_device
 from sksa_train.hf.load import load_model
 from sksa_train.hf.sources import open_source
+from sksa_train.model.inference import read_batch
 
 
 @torch.no_grad()
 def mean_loss(model: torch.nn.Module, tokens: np.ndarray) -> float:
     ids = torch.from_numpy(tokens).to(fastest_device())
-    hidden, _ = model.model.read(ids[None])
+    hidden, _ = read_batch(model.model, ids[None])
     return float(model.lm_head(hidden[0, :-1], ids[1:]).cross_entropy.mean())
 
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from sksa_train.model.config import ModelConfig, RopeConfig, SksaConfig, SummaryConfig
-from sksa_train.model.context import Pass
+from sksa_train.model.context import ForwardContext
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.layers.int8 import Int8Parts
+from sksa_train.model.layers.int8 import Int8Factory
 from sksa_train.model.sequence.view import View
-from sksa_train.model.tensors import initial_value
+from sksa_train.model.tensors import initial_value, tensor_specs
 from sksa_train.ops.int8.function import quantize_rows
 from sksa_train.ops.lm_loss import IGNORE
 
@@ -56,8 +56,8 @@ _SHARED_KEYS = (
 def new_model(config: ModelConfig, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> CausalLM:
     with torch.device(device):
         model = CausalLM(config, dtype=dtype)
-    for name, parameter in model.named_parameters():
-        parameter.data.copy_(initial_value(name, parameter.shape, config, seed=0))
+    for name, spec in tensor_specs(config).items():
+        model.get_parameter(name).data.copy_(initial_value(name, spec, config, seed=0))
     return model
 
 
@@ -65,7 +65,7 @@ def in_int8(model: CausalLM) -> CausalLM:
     """Rounded as it is, without smoothing."""
     weights = dict(model.named_parameters())
     with model.lm_head.weight.device:
-        rounded = CausalLM(model.config, Int8Parts(), model.lm_head.weight.dtype)
+        rounded = CausalLM(model.config, Int8Factory(), model.lm_head.weight.dtype)
     for name, parameter in rounded.named_parameters():
         if parameter.dtype == torch.int8:
             weights[name], weights[f"{name}_scale"] = quantize_rows(weights[name])
@@ -96,8 +96,8 @@ def our_step(
 
     def step() -> torch.Tensor:
         view = View([len(tokens)], model.config.chunk_size, model.lm_head.weight.device)
-        run = Pass(view, sparse=not warm_up, recompute=recompute, kl=True)
-        hidden, sums = decoder(view.pick(tokens, 0), run, decoder.new_notes())
+        context = ForwardContext(view, sparse=not warm_up, recompute=recompute, kl=True)
+        hidden, sums = decoder(view.pick(tokens, 0), context, decoder.new_states())
         total = torch.stack([x["kl"] for x in sums if x]).mean()
         if not warm_up:
             total = total + model.lm_head(hidden, view.pick(labels, IGNORE)).weighted

@@ -13,9 +13,9 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 from benchmarks.timing import best_times
 from sksa_train.model.config import ModelConfig, MoeConfig
-from sksa_train.model.context import Notes, Pass
+from sksa_train.model.context import ForwardContext, LayerState
 from sksa_train.model.feed_forward.router import MixtureOfExperts
-from sksa_train.model.layers.factory import Parts
+from sksa_train.model.layers.factory import Factory
 from sksa_train.model.sequence.view import View
 
 HIDDEN = 512
@@ -26,11 +26,11 @@ _BATCHED_LIMIT = 2**31  # bytes: `batched_mm` copies an expert's weights for eve
 def _blocks(moe: MoeConfig, rows: int, x: Tensor) -> dict[str, tuple[nn.Module, Callable[[], Tensor]]]:
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 2}
     sizes = {"vocab_size": 1, "intermediate_size": 1, "num_hidden_layers": 1, "max_position_embeddings": rows}
-    ours = MixtureOfExperts(ModelConfig(hidden_size=HIDDEN, moe=moe, **heads, **sizes), Parts()).to(x)
+    ours = MixtureOfExperts(ModelConfig(hidden_size=HIDDEN, moe=moe, **heads, **sizes), Factory()).to(x)
     for parameter in ours.parameters():
         parameter.data.normal_(0, HIDDEN**-0.5)
-    run = Pass(View([rows], 1, x.device))
-    blocks = {"ours": (ours, lambda: ours(x, run, Notes(), {}))}
+    run = ForwardContext(View([rows], 1, x.device))
+    blocks = {"ours": (ours, lambda: ours(x, run, LayerState(), {}))}
     copied = rows * moe.top_k * 2 * moe.intermediate_size * HIDDEN * x.element_size()
     for name in ("eager", "grouped_mm", "batched_mm")[: 3 if copied < _BATCHED_LIMIT else 2]:
         config = Qwen3MoeConfig(

@@ -19,12 +19,13 @@ import transformers
 from benchmarks.routes import MODEL, real_texts
 from benchmarks.timing import best_times
 from sksa_train.model.context import EVERY_ROW
+from sksa_train.model.inference import read_batch
 from sksa_train.ops.lm_loss import IGNORE
 from sksa_train.parallel.mesh import Mesh, join_job
 from sksa_train.recipe.loading import load_recipe
 from sksa_train.recipe.schema import LossWeights
 from sksa_train.train.batches import Batch, Counts, Pack
-from sksa_train.train.engine import Engine, pass_for
+from sksa_train.train.engine import Engine, context_for
 from sksa_train.train.losses.objective import Measures, Request
 from sksa_train.train.planning.job import plan_job
 from sksa_train.train.startup.start import load_stage
@@ -64,7 +65,7 @@ def cost(warm_up: WarmUp, _: float) -> None:
             batch, decoder = _batch(engine, warm_up.train[0]), engine.lm.model
             tokens = torch.from_numpy(batch.packs[0].tokens).to(warm_up.mesh.device)[None]
             work = {
-                "forward": torch.no_grad()(lambda: decoder.read(tokens, sparse=False)),  # noqa: B023
+                "forward": torch.no_grad()(lambda: read_batch(decoder, tokens, sparse=False)),  # noqa: B023
                 "update": lambda: engine.update(1, batch, measure=False),  # noqa: B023
             }
             forward, update = best_times(work, 2 if rows == "auto" else 1).values()
@@ -74,8 +75,8 @@ def cost(warm_up: WarmUp, _: float) -> None:
 @torch.no_grad()
 def _held_out_kl(engine: Engine, tokens: np.ndarray) -> float:
     batch, measures = _batch(engine, tokens), Measures()
-    run = pass_for(engine.recipe, engine.stage, 1, batch.packs[0], engine.mesh, kl_sample=EVERY_ROW)
-    engine.deepspeed(batch.packs[0], Request(run, LossWeights(kl=1), batch.counts, False), measures)
+    context = context_for(engine.recipe, engine.stage, 1, batch.packs[0], engine.mesh, kl_sample=EVERY_ROW)
+    engine.deepspeed(batch.packs[0], Request(context, LossWeights(kl=1), batch.counts, False), measures)
     return float(measures["kl_loss"])
 
 

@@ -8,7 +8,8 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from sksa_train.model.attention.patterns.routed import candidates_for, windowed_bounds
+from sksa_train.model.attention.patterns.routed import candidates_for
+from sksa_train.model.attention.patterns.summarised import Summarised
 from sksa_train.model.config import DsaConfig, IndexerConfig, SksaConfig
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.select.function import select_routes
@@ -20,7 +21,7 @@ COLOURS = {"text": "#3b6ea5", "through a summary": "#8fc1a9", "through a meta en
 
 def windowed(window: int, group: int) -> np.ndarray:
     token, picture = np.arange(LENGTH), np.zeros((LENGTH, LENGTH))
-    for part, (lo, hi) in enumerate(windowed_bounds(token[:, None], CHUNK, window, group)):
+    for part, (lo, hi) in enumerate(Summarised(CHUNK, window, group).bounds(token[:, None])):
         item = token // (1, CHUNK, CHUNK * group)[part]
         picture[(lo <= item) & (item < hi)] = part + 1
     return picture

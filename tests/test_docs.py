@@ -8,9 +8,8 @@ from typer.main import get_command
 
 from sksa_train.cli.app import app
 from sksa_train.data import mixture_list, records
-from sksa_train.model import config
-from sksa_train.model import per_layer as patterns
-from sksa_train.recipe import loading as recipe_file
+from sksa_train.model import per_layer, sections
+from sksa_train.recipe import loading
 from sksa_train.recipe.loading import load_recipe
 from sksa_train.recipe.schema import MAX_STAGES
 from tests.manual import DOCS, PAGES, blocks, commands
@@ -60,14 +59,14 @@ def test_commands_have_real_options_recipes_and_keys(page):
 @pytest.mark.parametrize(
     ("row", "figures"),
     [
-        ("A recipe file", [recipe_file.MAX_BYTES >> 10, recipe_file.MAX_DEPTH, recipe_file.MAX_NODES]),
-        ("`extends`", [recipe_file.MAX_FILES]),
+        ("A recipe file", [loading.MAX_BYTES >> 10, loading.MAX_DEPTH, loading.MAX_NODES]),
+        ("`extends`", [loading.MAX_FILES]),
         ("Stages", [MAX_STAGES]),
-        ("A layer pattern", [patterns.MAX_PATTERN_CHARACTERS, patterns.MAX_NESTING, patterns.MAX_LAYERS]),
-        ("A vocabulary", [config.MAX_WIDTH]),
-        ("Experts", [config.MAX_EXPERTS]),
-        ("`seq_len`", [config.MAX_POSITIONS]),
-        ("A head", [config.MAX_HEAD_DIM]),
+        ("A layer pattern", [per_layer.MAX_PATTERN_CHARACTERS, per_layer.MAX_NESTING, per_layer.MAX_LAYERS]),
+        ("A vocabulary", [sections.MAX_WIDTH]),
+        ("Experts", [sections.MAX_EXPERTS]),
+        ("`seq_len`", [sections.MAX_POSITIONS]),
+        ("A head", [sections.MAX_HEAD_DIM]),
         ("A line of JSON Lines", [records.MAX_RECORD_BYTES >> 20]),
         ("A mixture list", [mixture_list.MAX_LIST_BYTES >> 20, mixture_list.MAX_CORPORA]),
     ],

@@ -10,8 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sksa_train.model.cache import Cache
-from sksa_train.model.context import Pass
-from sksa_train.model.sequence.view import ALL_TEXT, View
+from sksa_train.model.context import ForwardContext
+from sksa_train.model.sequence.streams import ALL_TEXT
+from sksa_train.model.sequence.view import View
 from sksa_train.parallel.sharded_view import ShardedView
 from tests.hf.models import random_ids, random_model
 
@@ -34,10 +35,10 @@ def test_a_logged_training_step_does_not_loop_over_documents():
     model = random_model().requires_grad_()
 
     def operations(n_documents):
-        view, notes = View([32] * n_documents, 8, CPU), model.model.new_notes()
+        view, notes = View([32] * n_documents, 8, CPU), model.model.new_states()
         with Operations() as seen:
             hidden, losses = model.model(
-                random_ids(view.n_text), Pass(view, sparse=True, kl=True, diagnose=True), notes
+                random_ids(view.n_text), ForwardContext(view, sparse=True, kl=True, diagnose=True), notes
             )
             (hidden.sum() + losses[1]["kl"] + losses[3]["kl"]).backward()
         assert notes[1].route_quality[0] == 9 * n_documents

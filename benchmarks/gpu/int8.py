@@ -13,7 +13,7 @@ from benchmarks.gpu.workload import Scale
 from benchmarks.models import in_int8
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import ModelConfig, MoeConfig
-from sksa_train.model.context import Notes, Pass
+from sksa_train.model.context import ForwardContext, LayerState
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.layers.int8 import Int8Experts, Int8Linear
 from sksa_train.model.layers.norms import ResidualNorm
@@ -58,8 +58,8 @@ class Pair:
 
     @torch.no_grad()
     def feed_forward(self, model: CausalLM) -> None:
-        layer, run = model.model.layers[0], Pass(View([len(self.hidden)], 1, self.scale.device), "triton")
-        layer.mlp(layer.post_attention_layernorm(self.hidden, self.hidden, "triton")[1], run, Notes(), {})
+        layer, run = model.model.layers[0], ForwardContext(View([len(self.hidden)], 1, self.scale.device), "triton")
+        layer.mlp(layer.post_attention_layernorm(self.hidden, self.hidden, "triton")[1], run, LayerState(), {})
 
     def check(self, run: Callable[[], object]) -> float:
         pairs: dict[str, tuple[Tensor, Tensor]] = {}

@@ -15,7 +15,7 @@ from benchmarks.models import PUBLISHED_1_9B, new_dense_model, our_step
 from benchmarks.timing import best_times
 from sksa_train.model.config import ModelConfig, SummaryConfig
 from sksa_train.model.decoder import CausalLM, Head
-from sksa_train.model.layers.factory import Parts
+from sksa_train.model.layers.tensor_parallel import TensorParallel
 from sksa_train.ops.runtime.fusion import expect_rows, set_fusion
 
 
@@ -42,7 +42,7 @@ def _dense_step(model: torch.nn.Module, tokens: np.ndarray) -> Callable[[], Tens
     model.gradient_checkpointing_enable()
     adam = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=True)
     input_ids = torch.from_numpy(tokens).to(model.device)
-    head = Head(model.lm_head.weight, len(model.lm_head.weight), Parts())
+    head = Head(model.lm_head.weight, len(model.lm_head.weight), TensorParallel())
 
     def step() -> Tensor:
         hidden = model.model(input_ids[None], use_cache=False).last_hidden_state[0]

@@ -15,8 +15,9 @@ from benchmarks.gpu.workload import SHORT_DOCUMENTS, Scale, Workload
 from benchmarks.products import key_union_factor
 from benchmarks.timing import best_times, kernel_times
 from sksa_train.model.attention.indexer_loss import kl_rows
-from sksa_train.model.attention.patterns.routed import dense_visibility, sparse_visibility
-from sksa_train.model.context import Pass, RowSample
+from sksa_train.model.attention.patterns.pattern import dense_visibility
+from sksa_train.model.attention.patterns.routed import sparse_visibility
+from sksa_train.model.context import ForwardContext, RowSample
 from sksa_train.ops.attention.function import attend, attend_causally, log_sum_exp
 from sksa_train.ops.attention.launcher import TritonAttention
 from sksa_train.ops.kl.function import indexer_kl
@@ -138,7 +139,7 @@ def _kl(work: Workload, sparse: bool) -> Result:
 def _warm_up(work: Workload) -> Result:
     """What a layer does: the vendor's forward, then the KL and its gradients on sampled rows."""
     whole, scale = teacher_of(work, sparse=False), work.softmax_scale
-    rows = kl_rows(Pass(work.view, kl_sample=RowSample(_WARM_UP_STRIDE, (0,))))
+    rows = kl_rows(ForwardContext(work.view, kl_sample=RowSample(_WARM_UP_STRIDE, (0,))))
     at, (index_query, index_key, weight) = rows.on_device, work.indexer
 
     @torch.no_grad()

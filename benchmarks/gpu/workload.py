@@ -11,9 +11,8 @@ from benchmarks.routes import random_indexer
 from sksa_train.model.attention.patterns.routed import (
     candidates_for,
     sparse_visibility,
-    windowed_streams,
-    windowed_visibility,
 )
+from sksa_train.model.attention.patterns.summarised import Summarised
 from sksa_train.model.config import DsaConfig, IndexerConfig, SksaConfig
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.attention.function import attend
@@ -102,21 +101,22 @@ class Workload:
         return select_routes(self.indexer, self.candidates, own.top_k, own.sink_blocks, "triton")
 
     @property
-    def _window(self) -> tuple[int, int]:
-        return self.scale.window_chunks, self.heads.group_size if self.layer == "C-KSA" else 1
+    def _pattern(self) -> Summarised:
+        pools = self.layer == "C-KSA"
+        return Summarised(CHUNK, self.scale.window_chunks, self.heads.group_size if pools else 1, mass_correction=pools)
 
     @cached_property
     def visibility(self) -> Visibility:
         if self.is_indexed:
             return sparse_visibility(self.view, self.indexer_config, self.select())
-        return windowed_visibility(self.view, *self._window, mass_correction=True)
+        return self._pattern.visibility(self.view)
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         """Query, key and value."""
         scale, n_keys = self.scale, self.scale.tokens
         if not self.is_indexed:
-            n_keys = sum(self.view.reach(stream).size for stream in windowed_streams(CHUNK, *self._window))
+            n_keys = sum(self.view.reach(stream).size for stream in self._pattern.keys.streams)
         torch.manual_seed(0)
         sizes = [(scale.tokens, self.heads.query), *[(n_keys, self.heads.kv)] * 2]
         return tuple(

@@ -13,7 +13,7 @@ from sksa_train.data.tokenizer import BYTES
 from sksa_train.errors import UserError
 from sksa_train.hf.export.runtimes import describe_runtimes
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.tensors import parameter_group, parameter_shapes
+from sksa_train.model.tensors import tensor_specs
 from sksa_train.train.planning.job import Job, StagePlan
 from sksa_train.train.planning.remarks import passes_over, remarks
 from sksa_train.train.sizing.flops import active_size
@@ -42,9 +42,9 @@ def plan_report(job: Job, world_size: int, card_bytes: float, gpus_per_node: int
 def _stages(job: Job) -> str:
     rows: list[list[object]] = []
     for stage in job.stages:
-        shapes = parameter_shapes(stage.config)
-        parameters = sum(shape.numel() for shape in shapes.values())
-        trained = sum(shape.numel() for name, shape in shapes.items() if parameter_group(name) in stage.trained)
+        specs = tensor_specs(stage.config).values()
+        parameters = sum(spec.shape.numel() for spec in specs)
+        trained = sum(spec.shape.numel() for spec in specs if stage.trains(spec.role))
         counts = map(count, (_tokens(stage), parameters, trained))
         batch = f"{stage.batch_size} x {stage.seq_len}"
         rows.append([stage.name, stage.spec.steps, batch, *counts, size(4 * parameters + 8 * trained)])
@@ -53,9 +53,9 @@ def _stages(job: Job) -> str:
 
 
 def _experts(config: ModelConfig) -> str:
-    shapes, moe = parameter_shapes(config), config.moe
-    total = sum(shape.numel() for shape in shapes.values())
-    active = sum(active_size(name, shape, config) for name, shape in shapes.items())
+    specs, moe = tensor_specs(config).values(), config.moe
+    total = sum(spec.shape.numel() for spec in specs)
+    active = sum(active_size(spec, config) for spec in specs)
     return (
         f"Experts\n  {moe.top_k} of {moe.experts} per token, in {len(config.expert_layers)} layer(s): "
         f"{count(active)} of {count(total)} parameters are active\n"
@@ -90,7 +90,7 @@ def _data(job: Job, lengths: Lengths, passes: Mapping[str, float]) -> Iterator[s
     yield f"passes over the most repeated corpus: {max(passes.values()):.3g}"
     yield lengths.describe()
     indexed = (stage for stage in job.stages if stage.spec.losses.kl or stage.spec.attention == "sparse")
-    cases = {(own.budget + own.local_window, s.seq_len) for s in indexed for own in s.config.indexers.values()}
+    cases = {(x.budget + x.local_window, s.seq_len) for s in indexed for x in s.config.indexers.values()}
     for keys, seq_len in sorted(cases):
         share = lengths.share_over(keys, seq_len, job.recipe.data.mask_documents)
         yield f"queries with more keys than budget + local window ({keys:,}) at seq_len {seq_len:,}: {share:.1%}"

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sksa_train.model.context import Notes, Pass
+from sksa_train.model.context import ForwardContext, LayerState
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.lm_loss import IGNORE
@@ -31,11 +31,11 @@ class Scorer:
     device: torch.device
     group: Any
 
-    def _run(self, tokens: np.ndarray, diagnose: bool = False) -> tuple[View, Tensor, list[Notes]]:
+    def _run(self, tokens: np.ndarray, diagnose: bool = False) -> tuple[View, Tensor, list[LayerState]]:
         view = view_of([len(tokens)], self.model.config.chunk_size, self.device, self.group)
-        notes = self.model.model.new_notes()
-        run = Pass(view, sparse=self.sparse, diagnose=diagnose)
-        return view, self.model.model(view.pick(tokens, 0), run, notes)[0], notes
+        states = self.model.model.new_states()
+        context = ForwardContext(view, sparse=self.sparse, diagnose=diagnose)
+        return view, self.model.model(view.pick(tokens, 0), context, states)[0], states
 
     def _total(self, share: Tensor) -> np.ndarray:
         dist.all_reduce(share, group=self.group)
@@ -43,12 +43,12 @@ class Scorer:
 
     @torch.no_grad()
     def score(self, tokens: np.ndarray, watch_routes: bool) -> Scores:
-        view, hidden, notes = self._run(tokens, watch_routes)
+        view, hidden, states = self._run(tokens, watch_routes)
         mine = self.model.lm_head(hidden, view.pick(np.append(tokens[1:], IGNORE), IGNORE)).cross_entropy
         losses = mine.new_zeros(len(tokens)).index_add_(0, view.tensor(view.token_index, torch.int64), mine)
         scores = Scores(self._total(losses)[:-1].astype(np.float64), {}, {}, {})
         for layer, indexer in self.model.config.indexers.items() if watch_routes else ():
-            quality, ties, routes = notes[layer].route_quality, notes[layer].ties, notes[layer].routes
+            quality, ties, routes = states[layer].route_quality, states[layer].ties, states[layer].routes
             assert quality is not None and ties is not None and routes is not None
             scores.route_quality[layer] = self._total(quality)
             scores.route_maps[layer] = self._total(_route_map(view, routes, indexer.block_size))

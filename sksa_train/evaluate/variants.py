@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import Source
-from sksa_train.model.config import ConfigError, ModelConfig
+from sksa_train.model.config import ModelConfig
+from sksa_train.model.sections import ConfigError
 
 _WINDOW_SINKS = 4  # a window without sinks collapses, and would flatter any indexer
 
@@ -29,7 +30,7 @@ class Variant(NamedTuple):
     @property
     def keys_visible(self) -> int | None:
         """To a query of an indexed layer: its budget and its window."""
-        sizes = [own.budget + own.local_window for own in self.config.indexers.values()]
+        sizes = [indexer.budget + indexer.local_window for indexer in self.config.indexers.values()]
         return max(sizes) if sizes and self.uses_routes else None
 
 
@@ -56,10 +57,10 @@ def variants_of(source: Source, baseline: Source | None, budgets: Sequence[int])
 
 def _with_indexers(config: ModelConfig, changes: Callable[[Any], dict[str, int]]) -> ModelConfig:
     used = {kind: getattr(config, kind) for kind in ("sksa", "dsa") if kind in config.kinds}
-    return replace(config, **{kind: replace(own, **changes(own)) for kind, own in used.items()})
+    return replace(config, **{kind: replace(indexer, **changes(indexer)) for kind, indexer in used.items()})
 
 
-def _as_window(own: Any) -> dict[str, int]:
+def _as_window(indexer: Any) -> dict[str, int]:
     """Only the sinks are selected, and the rest of the budget goes to the window."""
-    sinks = min(own.budget, max(own.sink_tokens, math.lcm(_WINDOW_SINKS, own.block_size)))
-    return {"budget": sinks, "sink_tokens": sinks, "local_window": own.local_window + own.budget - sinks}
+    sinks = min(indexer.budget, max(indexer.sink_tokens, math.lcm(_WINDOW_SINKS, indexer.block_size)))
+    return {"budget": sinks, "sink_tokens": sinks, "local_window": indexer.local_window + indexer.budget - sinks}

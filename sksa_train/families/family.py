@@ -1,57 +1,74 @@
-"""The stock architectures, and what transformers makes of their `config.json`.
+"""What a family is, and all that the stock ones have in common."""
 
-Its config classes supply the defaults, the older spellings and the checks. The result is in the keys of our own format.
-"""
-
-import copy
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import fields
+from typing import Any, ClassVar
 
 from sksa_train.errors import UserError
+from sksa_train.families.keys.checks import SIZES, Keys, Values, refuse_others, transformers_config
+from sksa_train.families.keys.rope import read_rope, write_rope
+from sksa_train.families.keys.versions import EXPERTS_AND_INT8_VERSION, PLAIN_VERSION, VERSION_KEY
+from sksa_train.families.keys.windows import refuse_windows
+from sksa_train.families.naming import Naming
+from sksa_train.model.config import ModelConfig
 
-# They do not shape the model, and transformers would refuse some values or build a table of that size.
-_UNREAD = ("model_type", "dtype", "torch_dtype", "num_labels")
+# Every `config.json` has these under the names that `ModelConfig` gives them.
+COMMON_KEYS = (*SIZES, "tie_word_embeddings", "rms_norm_eps", "initializer_range")
 
 
-@dataclass(frozen=True)
 class Family:
-    name: str  # as transformers' classes begin
-    fixed: Mapping[str, Any]  # what its code does with no key to say so
-    renamed: Mapping[str, str] = field(default_factory=dict)  # our key, and its config's
+    model_type: ClassVar[str]
+    architecture: ClassVar[str]  # the name of its causal LM class
+    stated: ClassVar[tuple[str, ...]] = ()  # further options that its files have under `ModelConfig`'s names
+    namings: ClassVar[tuple[Naming, ...]] = (Naming(),)  # All of these are read, and an export has the first.
+
+    def read(self, file: Keys) -> Values:
+        """The backbone that a `config.json` describes. What the model cannot compute is refused by name."""
+        raise NotImplementedError
+
+    def write(self, config: ModelConfig) -> dict[str, Any]:
+        """The `config.json` of an export."""
+        file = {key: getattr(config, key) for key in (*COMMON_KEYS, *self.stated)} | write_rope(config.rope)
+        file |= {"hidden_act": "silu", "attention_dropout": 0.0, "use_cache": True}
+        version = EXPERTS_AND_INT8_VERSION if config.expert_layers else PLAIN_VERSION
+        return file | {"model_type": self.model_type, "architectures": [self.architecture], VERSION_KEY: version}
+
+    def read_common(self, keys: Keys, file: Keys) -> Values:
+        """`keys` is `file` with its defaults filled in. Dropout is passed over, since it does not change the logits."""
+        refuse_others(keys, {"is_causal": True})
+        if keys.get("hidden_act", "silu") not in ("silu", "swish"):
+            raise UserError(f"hidden_act is {keys['hidden_act']!r}; only 'silu' is supported")
+        values = {key: keys[key] for key in (*COMMON_KEYS, *self.stated) if key in keys or key in SIZES}
+        values |= read_rope(keys["rope_parameters"], keys["max_position_embeddings"], file)
+        refuse_windows(keys, values["max_position_embeddings"])
+        return values
 
 
-FAMILIES = {
-    "qwen3": Family("Qwen3", {"qk_norm": True}),
-    "llama": Family("Llama", {"qk_norm": False}),
-    "qwen3_moe": Family("Qwen3Moe", {"qk_norm": True}),
-    "mixtral": Family(
-        "Mixtral",
-        {"qk_norm": False, "norm_topk_prob": True},
-        {"num_experts": "num_local_experts", "moe_intermediate_size": "intermediate_size"},
-    ),
-}
+class StockFamily(Family):
+    """An architecture of transformers. No code of the model's runs, since transformers' own class reads the file."""
 
+    config_class: ClassVar[str]
+    fixed: ClassVar[Keys] = {}  # the options that its code has with no key to say so, where they are not the default
 
-def stock_config(family: Family, file: Mapping[str, Any]) -> Any:
-    """An object of transformers' own class, so no code of the model's runs."""
-    import transformers  # a second or two, which runs and our own exports need not spend
+    def read(self, file: Keys) -> Values:
+        keys = self.declared_keys(file)
+        return self.read_common(keys, file) | dict(self.fixed) | self.read_options(keys) | {"family": self.model_type}
 
-    keys = copy.deepcopy({key: value for key, value in file.items() if key not in _UNREAD})
-    try:
-        config = getattr(transformers, f"{family.name}Config").from_dict(keys)
-        config.standardize_rope_params()  # again, as the model does
-    except Exception as error:  # its checks share no narrower class
-        raise UserError(f"transformers refuses it: {' '.join(str(error).split())}") from None
-    return config
+    def write(self, config: ModelConfig) -> dict[str, Any]:
+        """It may leave out what the family cannot say. The registry finds that out by reading the result back."""
+        return super().write(config) | self.write_options(config)
 
+    def declared_keys(self, file: Keys) -> dict[str, Any]:
+        """Only what the family's class declares, since its code ignores another family's options."""
+        config = transformers_config(self.config_class, file)
+        if getattr(config, "is_heterogeneous", False):
+            raise UserError("per_layer_config is not supported")
+        keys = {item.name: getattr(config, item.name) for item in fields(config)}
+        keys["head_dim"] = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return keys | {"is_causal": getattr(config, "is_causal", True)}
 
-def stock_keys(family: Family, file: Mapping[str, Any]) -> dict[str, Any]:
-    """Only what the family's class declares, since its code ignores another family's options."""
-    config = stock_config(family, file)
-    if getattr(config, "is_heterogeneous", False):
-        raise UserError("per_layer_config is not supported")
-    keys = {item.name: getattr(config, item.name) for item in fields(config)}
-    keys["head_dim"] = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    keys["is_causal"] = getattr(config, "is_causal", True)
-    return keys | {ours: keys[theirs] for ours, theirs in family.renamed.items()} | dict(family.fixed)
+    def read_options(self, keys: Keys) -> Values:
+        """The options that its files spell in a way of their own."""
+        return {}
+
+    def write_options(self, config: ModelConfig) -> dict[str, Any]:
+        return {}

@@ -8,6 +8,7 @@ from sksa_train.checkpoint.pieces import Piece
 from sksa_train.hf.sources import Source, empty_model, open_source
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
+from sksa_train.model.roles import named_tensors
 
 
 def load_model(source: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> CausalLM:
@@ -20,5 +21,5 @@ def build_model(
 ) -> CausalLM:
     """`config` may change what needs no other weights, such as a budget."""
     model = empty_model(config or source.config, source.int8, dtype, device)
-    source.fill(Piece.whole(name, parameter) for name, parameter in model.named_parameters())
+    source.fill(Piece.whole(*item) for item in named_tensors(model))
     return model.eval()

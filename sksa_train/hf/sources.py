@@ -14,7 +14,8 @@ from torch import Tensor
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, list_checkpoints, newest_intact
 from sksa_train.errors import UserError
-from sksa_train.families.registry import read_config
+from sksa_train.families.naming import Naming
+from sksa_train.families.registry import family_of, read_config
 from sksa_train.hf.carried.tokenizer import has_tokenizer
 from sksa_train.hf.files.folder import CONFIG, locate, read_config_file, refuse_adapter, refuse_own_code
 from sksa_train.hf.files.int8_config import is_int8
@@ -22,16 +23,15 @@ from sksa_train.hf.files.tensor_names import (
     EMBEDDING,
     HEAD,
     SUMMARY_EMBEDDING,
-    Naming,
     named_shapes,
-    namings,
     stored_pieces,
 )
-from sksa_train.hf.files.weights import Weights, weight_files
+from sksa_train.hf.files.weights import StoredTensors, weight_files
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.layers.factory import Parts
-from sksa_train.model.layers.int8 import Int8Parts
+from sksa_train.model.layers.factory import Factory
+from sksa_train.model.layers.int8 import Int8Factory
+from sksa_train.model.roles import named_tensors
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -39,14 +39,14 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 class Source(Protocol):
     config: ModelConfig
     tokenizer: str | None  # a name for `load_tokenizer`
-    int8: bool  # whether its parameters are those of `Int8Parts`
+    int8: bool  # whether its tensors are those of `Int8Factory`
 
     @property
     def dtype(self) -> torch.dtype:
-        """That it computes in."""
+        """The dtype that it computes in."""
 
     def fill(self, pieces: Iterable[Piece]) -> None:
-        """Copy the stored values into boxes of the parameters that `config` has."""
+        """Copy the stored values into boxes of the tensors that `config` has."""
 
 
 def open_source(source: str | Path, verify: bool = True, group: Any = None) -> Source:
@@ -98,11 +98,10 @@ class HuggingFaceSource:
         refuse_adapter(name, folder)
         self.file = read_config_file(folder)
         try:
-            self.config = read_config(self.file)
+            self.config, self.int8 = read_config(self.file), is_int8(self.file)
         except UserError as error:
             raise UserError(f"{name}/{CONFIG}: {error}") from None
         refuse_own_code(name, self.file)
-        self.int8 = is_int8(self.file)
         self.tokenizer = name if has_tokenizer(folder) else None
         if self.config.tie_word_embeddings and (download or Path(name).is_dir()):
             with suppress(UserError):  # `plan` needs no weights, and whoever reads them is told again
@@ -114,8 +113,8 @@ class HuggingFaceSource:
         return _DTYPES.get(str(stated).removeprefix("torch."), torch.float32)
 
     @cached_property
-    def _weights(self) -> Weights:
-        return Weights(weight_files(self.name, self.file.get("transformers_weights")))
+    def _weights(self) -> StoredTensors:
+        return StoredTensors(weight_files(self.name, self.file.get("transformers_weights")))
 
     @cached_property
     def naming(self) -> Naming:
@@ -125,11 +124,9 @@ class HuggingFaceSource:
         if self.config.tie_word_embeddings and not self._weights.tie_head():
             raise UserError(f"{self.name}: {HEAD} is not the embedding; download it, and name the folder to untie them")
         own = stored_shapes(self.config, self.int8)
-        for naming in namings(self.file["model_type"])[::-1]:  # if none fits, the published one names the fault
-            expected = named_shapes(own, naming)
-            if any(name in stored for name in expected if ".experts." in name):
-                break
-        self._weights.check(expected, self.name)
+        # The naming that finds the most tensors is the files' own, or else the best one to name the fault in.
+        naming = max(family_of(self.file).namings, key=lambda x: len(named_shapes(own, x).keys() & stored.keys()))
+        self._weights.check(named_shapes(own, naming), self.name)
         return naming
 
     def fill(self, pieces: Iterable[Piece]) -> None:
@@ -144,12 +141,12 @@ class HuggingFaceSource:
 
 def empty_model(config: ModelConfig, int8: bool, dtype: torch.dtype, device: torch.device | str = "meta") -> CausalLM:
     with torch.device(device):
-        return CausalLM(config, Int8Parts() if int8 else Parts(), dtype)
+        return CausalLM(config, Int8Factory() if int8 else Factory(), dtype)
 
 
 def stored_tensors(config: ModelConfig, int8: bool, dtype: torch.dtype) -> dict[str, Tensor]:
     """An export's, without data, and with experts stacked. The summary embedding is a row of the table and the head."""
-    tensors: dict[str, Tensor] = dict(empty_model(config, int8, dtype).named_parameters())
+    tensors: dict[str, Tensor] = dict(named_tensors(empty_model(config, int8, dtype)))
     if (row := tensors.pop(SUMMARY_EMBEDDING, None)) is not None:
         tensors |= dict.fromkeys(tensors.keys() & {EMBEDDING, HEAD}, row.new_empty(config.vocab_size + 1, len(row)))
     return tensors

@@ -1,14 +1,14 @@
 """The decode cache, and the view of new tokens that continues it."""
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sksa_train.model.sequence.store import Store
-from sksa_train.model.sequence.view import ALL_TEXT, Call, Runs, Stream, View
+from sksa_train.model.sequence.streams import TEXT, KeyArray, Segments, Stream
+from sksa_train.model.sequence.view import OperatorOptions, View
 from sksa_train.ops.attention.function import Attended
 from sksa_train.ops.step.function import step_attention
 from sksa_train.ops.visibility import Visibility
@@ -29,7 +29,7 @@ class Cache:
         self.lengths = np.zeros(0, dtype=np.int64)
         self.columns = 0  # of `input_ids` so far, padding included
         self.reserved = 0  # tokens per sequence
-        self.sparse: bool | None = None  # dense passes store no index keys
+        self.sparse: bool | None = None  # A cache cannot change this, since dense passes store no index keys.
         self.stores: dict[tuple[Stream, ...], Store] = {}
         self._shared = np.zeros((0, 0), dtype=np.int64)  # leading tokens that two beams have from one ancestor
 
@@ -55,10 +55,10 @@ class Cache:
     def advance(self, counts: np.ndarray, chunk_size: int, device: torch.device) -> View:
         """The view of the next tokens. It must go through every layer, once."""
         start, self.lengths = self.lengths, self.lengths + counts
-        return self._view(Runs(np.arange(len(counts)), start, self.lengths), chunk_size, device)
+        return self._view(Segments(np.arange(len(counts)), start, self.lengths), chunk_size, device)
 
-    def _view(self, runs: Runs, chunk_size: int, device: torch.device) -> View:
-        return CachedView(self, runs, chunk_size, device)
+    def _view(self, segments: Segments, chunk_size: int, device: torch.device) -> View:
+        return CachedView(self, segments, chunk_size, device)
 
     def store(self, streams: tuple[Stream, ...], start: np.ndarray, chunk_size: int) -> Store:
         """Ready for the items between `start` and the present lengths."""
@@ -83,61 +83,56 @@ class Cache:
             store.reorder(source, self.lengths, shared)
 
 
-class Owners:
-    """Names a layer's arrays by the order in which it fetches them, which is the same in every step."""
-
-    def __init__(self) -> None:
-        self._fetches: Counter[Hashable] = Counter()
-
-    def next(self, layer: int, streams: tuple[Stream, ...]) -> Hashable:
-        self._fetches[layer, streams] += 1
-        return layer, self._fetches[layer, streams]
-
-
 class CachedView(View):
     """A few more tokens of each sequence. Fetching appends to the cache and returns its arrays."""
 
-    def __init__(self, cache: Cache, runs: Runs, chunk_size: int, device: torch.device) -> None:
-        super().__init__(runs.stop, chunk_size, device, runs)
-        self.decode_cache, self.owners = cache, Owners()
-        self.is_step = bool((runs.stop - runs.start == 1).all())
-        self.is_mid_chunk = bool((runs.stop // chunk_size == runs.start // chunk_size).all())
+    def __init__(self, cache: Cache, segments: Segments, chunk_size: int, device: torch.device) -> None:
+        super().__init__(segments.stop, chunk_size, device, segments)
+        self.decode_cache = cache
+        self.is_step = bool((segments.stop - segments.start == 1).all())
+        self.is_mid_chunk = bool((segments.stop // chunk_size == segments.start // chunk_size).all())
 
     def _store(self, streams: tuple[Stream, ...]) -> Store:
-        return self.cached(streams, lambda: self.decode_cache.store(streams, self.runs.start, self.chunk_size))
+        return self.cached(streams, lambda: self.decode_cache.store(streams, self.segments.start, self.chunk_size))
 
     def origins(self, streams: tuple[Stream, ...]) -> np.ndarray:
         return self._store(streams).origins
 
-    def fetch(self, streams: tuple[Stream, ...], *entries: Sequence[Tensor]) -> Sequence[Tensor]:
-        store, owner = self._store(streams), self.owners.next(self.layer_index, streams)
+    def fetch(self, layer: int, array: KeyArray, *entries: Sequence[Tensor]) -> Sequence[Tensor]:
+        store, owner = self._store(array.streams), (layer, array.name)
         for index, items in enumerate(entries):
-            store.write(owner, self._slots(streams, index), items)
+            store.write(owner, self._slots(array.streams, index), items)
         return store.arrays[owner]
 
     def _slots(self, streams: tuple[Stream, ...], index: int) -> Tensor:
         def make() -> Tensor:
-            run, item = self.produced(streams[index].unit)
-            return self.tensor(self.origins(streams)[index, run] + item, torch.int64)
+            segment, item = self.produced(streams[index].unit)
+            return self.tensor(self.origins(streams)[index, segment] + item, torch.int64)
 
         return self.cached(("slots", streams, index), make)
 
-    def chunks(self, *text: Tensor) -> Sequence[Tensor]:
-        stream = Stream(1, 0)  # the open chunk
+    def chunks(self, layer: int, array: KeyArray, *text: Tensor) -> Sequence[Tensor]:
         if self.is_mid_chunk:
-            self.fetch((stream,), text)
+            self.fetch(layer, array, text)
             return ()
-        return self.groups(stream, self.chunk_size, *text)
+        return self.groups(layer, array, self.chunk_size, *text)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, call: Call) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, options: OperatorOptions
+    ) -> Tensor:
         if not self.is_step:
-            return super().attend(query, key, value, visibility, call)
-        step = self.cached(("step", id(visibility.spans)), lambda: step_attention(visibility, key, call.backend))
-        return step(query, key, value, visibility, call.scale)
+            return super().attend(query, key, value, visibility, options)
+        step = self.cached(("step", id(visibility.spans)), lambda: step_attention(visibility, key, options.backend))
+        return step(query, key, value, visibility, options.scale)
 
     def attend_over_text(
-        self, text: Sequence[Tensor], visibility: Visibility, call: Call, known: Attended | None
+        self,
+        layer: int,
+        text: Sequence[Tensor],
+        visibility: Visibility,
+        options: OperatorOptions,
+        known: Attended | None,
     ) -> Attended:
-        key, value = self.fetch((ALL_TEXT,), text[1:])
-        out = self.attend(text[0], key, value, visibility, call)
-        return Attended(out, out.new_empty(0))  # only training reads the log-sum-exp
+        key, value = self.fetch(layer, TEXT, text[1:])
+        out = self.attend(text[0], key, value, visibility, options)
+        return Attended(out, out.new_empty(0))  # Only training reads the log-sum-exp.

@@ -1,13 +1,19 @@
-"""What one forward pass is asked to do, and what each layer notes down on the way."""
+"""What one forward pass is asked to do, and what each layer works out on the way."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.attention.function import Attended
 from sksa_train.ops.precomputed import LossWithGradients
+
+if TYPE_CHECKING:
+    from sksa_train.model.attention.patterns.pattern import AttentionInputs
+
+# One layer's losses by name. Each is a sum over this rank's real text rows.
+Losses = dict[str, Tensor]
 
 
 class RowSample(NamedTuple):
@@ -20,37 +26,46 @@ class RowSample(NamedTuple):
 EVERY_ROW = RowSample()
 
 
+class LayerLoss:
+    """A loss that is taken inside layers, where recompute can repeat it. A method returns None where it adds none."""
+
+    name: str
+
+    def after_attention(self, inputs: "AttentionInputs", heads: Tensor, output: Tensor) -> Tensor | None:
+        """`heads` [text rows, H, d] is the attention's result, and `output` [rows, E] is the whole block's."""
+        return None
+
+    def after_routing(self, probabilities: Tensor, context: "ForwardContext", state: "LayerState") -> Tensor | None:
+        """`probabilities` [rows, experts] are the router's, in fp32."""
+        return None
+
+
 @dataclass(frozen=True)
-class Pass:
+class ForwardContext:
     view: View
     backend: str = "auto"
-    sparse: bool = True  # S-KSA and DSA layers attend to their routes, not to everything
-    as_dense_model: bool = False  # distillation's teacher: no summary rows, no windows, no routes
-    mix_coeff: float | None = None  # overrides the config's while it is annealed
+    sparse: bool = True  # S-KSA and DSA layers attend to their routes, not to everything.
+    as_dense_model: bool = False  # Run as before the conversion, with no summary rows and no routes.
+    mix_coeff: float | None = None  # This overrides the config's while that is annealed.
     recompute: bool = False
-    deterministic: bool = False  # rules out tuned settings, and every backward that adds with atomics
-    kl: bool = False
-    kl_sample: RowSample = EVERY_ROW  # the query rows that the KL covers
-    diagnose: bool = False
-    compress_loss: bool = False
-    samples: Tensor | None = None  # asks for the balance loss. [samples, text rows]: 1 at a sample's real rows
+    deterministic: bool = False  # This rules out tuned settings, and every backward that adds with atomics.
+    kl: bool = False  # Each layer with an indexer gives its loss "kl".
+    kl_sample: RowSample = EVERY_ROW  # These are the query rows that the KL covers.
+    diagnose: bool = False  # Each layer with an indexer measures its routes.
+    layer_losses: tuple[LayerLoss, ...] = ()
 
 
 @dataclass
-class Notes:
-    """One layer's, for one pass. Recompute reads them, so costly work runs once and cannot change."""
+class LayerState:
+    """One layer's results in one pass. Recompute reads them back, so costly work runs once and cannot change."""
 
-    routes: Tensor | None = None
+    routes: Tensor | None = None  # int32 [text rows, top_k]: the blocks that each row attends to
     attended: Attended | None = None
     kl: LossWithGradients | None = None
-    route_quality: Tensor | None = None
-    ties: Tensor | None = None
-    dense_output: Tensor | None = None  # the attention output of the teacher's pass, after `o_proj`
+    route_quality: Tensor | None = None  # the fields of `RouteQuality`
+    ties: Tensor | None = None  # the fields of `Ties`
+    dense_output: Tensor | None = None  # [text rows, E]: the attention block's output in the dense model's pass
     experts: Tensor | None = None  # int64 [rows, top_k]
     dispatch: Any = None  # how rows get to those experts
     expert_load: Tensor | None = None  # [experts]: how many of this rank's real text rows chose each
-    expert_shares: Tensor | None = None  # [samples, experts]: of a whole sample's choices
-
-
-# Sums over this rank's real text rows, by name: "kl", "compress", "distill_attention", "balance".
-Losses = dict[str, Tensor]
+    for_losses: dict[str, Tensor] = field(default_factory=dict)  # whatever a `LayerLoss` needs again in recompute

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sksa_train.model.context import Notes
+from sksa_train.model.context import LayerState
 from sksa_train.model.feed_forward.experts import Experts
 from sksa_train.ops.experts.grouped import Dispatch, LinearMap
 
@@ -19,9 +19,9 @@ class ShardedExperts(Experts):
         super().__init__(count, hidden_size, intermediate_size)
         self.group = group
 
-    def forward(self, x: Tensor, weights: Tensor, notes: Notes) -> Tensor:
-        assert notes.experts is not None
-        trip = notes.dispatch = notes.dispatch or _RoundTrip(notes.experts, self.count, self.group)
+    def forward(self, x: Tensor, weights: Tensor, state: LayerState) -> Tensor:
+        assert state.experts is not None
+        trip = state.dispatch = state.dispatch or _RoundTrip(state.experts, self.count, self.group)
         return trip.back(self.mix(trip.out(x), trip.out(weights), trip.to_experts))
 
 
@@ -64,6 +64,6 @@ class _RoundTrip:
 
 
 def _evenly_loaded(n_rows: int, top_k: int, held: int, n_ranks: int) -> tuple[int, int]:
-    """For a dry run, which has no values: rows from one rank to another, and all slots on a rank."""
+    """For a dry context, which has no values: rows from one rank to another, and all slots on a rank."""
     misses = math.comb(held * (n_ranks - 1), top_k) / math.comb(held * n_ranks, top_k)
     return math.ceil(n_rows * (1 - misses)), n_rows * top_k

@@ -1,4 +1,4 @@
-"""Megatron-Core's tensor-parallel layers, as the parts that a model is built from."""
+"""Megatron-Core's tensor-parallel layers, and the factory that builds a model from them."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from megatron.core import ModelParallelConfig, tensor_parallel
 from torch import Tensor, nn
 
 from sksa_train.model.feed_forward.experts import Experts
-from sksa_train.model.layers.factory import Parts
+from sksa_train.model.layers.factory import Factory
+from sksa_train.model.layers.tensor_parallel import TensorParallel
 from sksa_train.ops.matmul import linear, prefers_onednn
 from sksa_train.ops.plan.tiles import round_up
 from sksa_train.parallel.experts import ShardedExperts
@@ -47,47 +48,36 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
         return nn.functional.embedding(index, rows.float()).to(rows.dtype)
 
 
-class TensorParallelParts(Parts):
+class MegatronFactory(Factory):
     def __init__(self, mesh: Mesh, dtype: torch.dtype) -> None:
-        self.group, self.size, self.rank, self.ep = mesh.tp, mesh.tp.size(), mesh.tp.rank(), mesh.ep
+        self.tp, self.ep = _TensorParallelGroup(mesh.tp), mesh.ep
         # "CPU initialisation" only means that the layers allocate on the default device.
         config = ModelParallelConfig(
-            tensor_model_parallel_size=self.size,
+            tensor_model_parallel_size=self.tp.size,
             params_dtype=dtype,
             use_cpu_initialization=True,
             perform_initialization=False,
         )
         self._options = {"config": config, "init_method": None, "tp_group": mesh.tp}
 
-    def column(self, n_in: int, n_out: int, bias: bool = False) -> nn.Module:
-        # `enter` sums the input's gradient once for all the layers that read it.
-        layer = ColumnLinear(n_in, n_out, bias=bias, disable_grad_reduce=True, **self._options)
-        for parameter in layer.parameters():
-            self.split(parameter, 0)
-        return layer
+    def new_column(self, n_in: int, n_out: int, bias: bool, quantized: bool) -> nn.Module:
+        # `tp.enter` sums the input's gradient once for all the layers that read it.
+        return ColumnLinear(n_in, n_out, bias=bias, disable_grad_reduce=True, **self._options)
 
-    def row(self, n_in: int, n_out: int, bias: bool = False) -> nn.Module:
-        layer = RowLinear(n_in, n_out, bias=bias, input_is_parallel=True, skip_bias_add=False, **self._options)
-        self.split(layer.weight, 1)
-        return layer
+    def new_row(self, n_in: int, n_out: int, bias: bool) -> nn.Module:
+        return RowLinear(n_in, n_out, bias=bias, input_is_parallel=True, skip_bias_add=False, **self._options)
 
-    def embedding(self, vocab_size: int, width: int) -> nn.Module:
-        rows = round_up(vocab_size, self.size * _VOCABULARY_ALIGNMENT)
-        layer = Embedding(rows, width, **self._options)
-        self.split(layer.weight, 0)
-        return layer
+    def new_embedding(self, vocab_size: int, width: int) -> nn.Module:
+        return Embedding(round_up(vocab_size, self.tp.size * _VOCABULARY_ALIGNMENT), width, **self._options)
 
-    def experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
-        sizes = (count // self.ep.size(), hidden_size, intermediate_size // self.size)
-        experts = Experts(*sizes) if self.ep.size() == 1 else ShardedExperts(*sizes, self.ep)
-        for parameter in experts.parameters():
-            self.split(parameter, 2)
-        return experts
+    def new_experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
+        sizes = (count // self.ep.size(), hidden_size, intermediate_size // self.tp.size)
+        return Experts(*sizes) if self.ep.size() == 1 else ShardedExperts(*sizes, self.ep)
 
-    def split(self, parameter: Any, dim: int) -> nn.Parameter:
-        # DeepSpeed's gradient norm counts a parameter without this mark on one rank only.
-        parameter.tensor_model_parallel, parameter.partition_dim = True, dim
-        return parameter
+
+class _TensorParallelGroup(TensorParallel):
+    def __init__(self, group: Any) -> None:
+        self.group, self.size, self.rank = group, group.size(), group.rank()
 
     def enter(self, x: Tensor) -> Tensor:
         if self.size == 1:
@@ -116,8 +106,3 @@ class _OwnGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad.clone(memory_format=torch.contiguous_format)
-
-
-def split_dim(parameter: Any) -> int | None:
-    """The dimension along which tensor-parallel ranks hold different slices, if any."""
-    return parameter.partition_dim if getattr(parameter, "tensor_model_parallel", False) else None

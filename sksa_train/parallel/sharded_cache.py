@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sksa_train.model.cache import Cache, CachedView, Owners
-from sksa_train.model.context import Pass
+from sksa_train.model.cache import Cache, CachedView
+from sksa_train.model.context import ForwardContext
 from sksa_train.model.decoder import Decoder
-from sksa_train.model.sequence.view import ALL_TEXT, Call, Runs, Stream, View
+from sksa_train.model.sequence.streams import ALL_TEXT, KeyArray, Segments, Stream
+from sksa_train.model.sequence.view import OperatorOptions, View
 from sksa_train.ops.attention.function import Attended, attend
 from sksa_train.ops.visibility import Candidates, Selection, Visibility
 from sksa_train.parallel.sharded_view import Gather, ShardedView
@@ -48,7 +49,7 @@ class ShardedCache(Cache):
         self.slot = view.tensor(self.held_before)
         if taken:
             tokens = prompt[view.tensor(view.position, torch.int64)]
-            decoder(tokens, Pass(view, backend, decoder.config.sparse), decoder.new_notes())
+            decoder(tokens, ForwardContext(view, backend, decoder.config.sparse), decoder.new_states())
         return prompt[taken:]
 
     def reserve(self, counts: np.ndarray, chunk_size: int) -> None:
@@ -56,8 +57,8 @@ class ShardedCache(Cache):
             raise ValueError(f"this cache was made for {self.expected_length} tokens")
         super().reserve(counts, chunk_size)
 
-    def _view(self, runs: Runs, chunk_size: int, device: torch.device) -> View:
-        return _StepView(self, runs, chunk_size, device)
+    def _view(self, segments: Segments, chunk_size: int, device: torch.device) -> View:
+        return _StepView(self, segments, chunk_size, device)
 
     def append_text(self, layer: int, start: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """Add this rank's rows from position `start` on, and return all that it holds."""
@@ -85,30 +86,34 @@ class _PrefillView(ShardedView):
 
     def __init__(self, cache: ShardedCache, chunk_size: int, device: torch.device) -> None:
         super().__init__(cache.lengths, chunk_size, device, cache.group)
-        self.decode_cache, self.owners = cache, Owners()
+        self.decode_cache = cache
 
-    def fetch(self, streams: tuple[Stream, ...], *entries: Sequence[Tensor]) -> Sequence[Tensor]:
-        store = self.decode_cache.store(streams, self.lengths, self.chunk_size)
-        owner = self.owners.next(self.layer_index, streams)
-        for stream, origin, items in zip(streams, store.origins[:, 0], entries, strict=True):
+    def fetch(self, layer: int, array: KeyArray, *entries: Sequence[Tensor]) -> Sequence[Tensor]:
+        store = self.decode_cache.store(array.streams, self.lengths, self.chunk_size)
+        for stream, origin, items in zip(array.streams, store.origins[:, 0], entries, strict=True):
             kept, gather = self._still_read(stream)
-            store.write(owner, self.tensor(origin + kept, torch.int64), gather.fetch(*items))
-        return super().fetch(streams, *entries)
+            store.write((layer, array.name), self.tensor(origin + kept, torch.int64), gather.fetch(*items))
+        return super().fetch(layer, array, *entries)
 
     def _still_read(self, stream: Stream) -> tuple[np.ndarray, Gather]:
         def make() -> tuple[np.ndarray, Gather]:
-            run, item = self.all_runs.items(stream.unit)
-            holder, is_kept = self.run_rank[run], item >= stream.first_item(self.lengths, self.chunk_size)
+            segment, item = self.all_segments.items(stream.unit)
+            holder, is_kept = self.segment_rank[segment], item >= stream.first_item(self.lengths, self.chunk_size)
             sends = np.tile(is_kept[holder == self.group.rank()], (self.group.size(), 1))
             return item[is_kept], Gather(self, np.zeros(0), sends, holder[is_kept])
 
         return self.cached(("still read", stream), make)
 
     def attend_over_text(
-        self, text: Sequence[Tensor], visibility: Visibility, call: Call, known: Attended | None
+        self,
+        layer: int,
+        text: Sequence[Tensor],
+        visibility: Visibility,
+        options: OperatorOptions,
+        known: Attended | None,
     ) -> Attended:
-        self.decode_cache.append_text(self.layer_index, 0, *text[1:])
-        return super().attend_over_text(text, visibility, call, known)
+        self.decode_cache.append_text(layer, 0, *text[1:])
+        return super().attend_over_text(layer, text, visibility, options, known)
 
 
 class _StepView(CachedView):
@@ -118,12 +123,17 @@ class _StepView(CachedView):
         return np.zeros((1, 1), dtype=np.int64) if streams == (ALL_TEXT,) else super().origins(streams)
 
     def attend_over_text(
-        self, text: Sequence[Tensor], visibility: Visibility, call: Call, known: Attended | None
+        self,
+        layer: int,
+        text: Sequence[Tensor],
+        visibility: Visibility,
+        options: OperatorOptions,
+        known: Attended | None,
     ) -> Attended:
         cache = self.decode_cache
         mine = self.cached("held", lambda: self.tensor(np.flatnonzero(cache.is_held[self.position]), torch.int64))
-        key, value = cache.append_text(self.layer_index, self.runs.start[0], text[1][mine], text[2][mine])
-        return merge_softmaxes(attend(text[0], key, value, cache.local(visibility), *call), cache.group)
+        key, value = cache.append_text(layer, self.segments.start[0], text[1][mine], text[2][mine])
+        return merge_softmaxes(attend(text[0], key, value, cache.local(visibility), *options), cache.group)
 
 
 def merge_softmaxes(part: Attended, group: Any) -> Attended:

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sksa_train.model.sequence.view import Reach, Runs, Stream, View, padded_lengths, starts_of
+from sksa_train.model.sequence.streams import Segments, Stream, padded_lengths, starts_of
+from sksa_train.model.sequence.view import Reach, View
 from sksa_train.parallel.zigzag import zigzag
 
 
@@ -23,9 +24,9 @@ def view_of(lengths: Sequence[int] | np.ndarray, chunk_size: int, device: torch.
 class ShardedView(View):
     def __init__(self, lengths: Sequence[int] | np.ndarray, chunk_size: int, device: torch.device, group: Any) -> None:
         self.group = group
-        self.all_runs, self.run_rank = zigzag(padded_lengths(lengths, chunk_size), chunk_size, group.size())
-        self.is_mine = self.run_rank == group.rank()
-        super().__init__(lengths, chunk_size, device, Runs(*(column[self.is_mine] for column in self.all_runs)))
+        self.all_segments, self.segment_rank = zigzag(padded_lengths(lengths, chunk_size), chunk_size, group.size())
+        self.is_mine = self.segment_rank == group.rank()
+        super().__init__(lengths, chunk_size, device, Segments(*(column[self.is_mine] for column in self.all_segments)))
 
     def sum_over_shards(self, x: Tensor) -> Tensor:
         total = x.detach().clone()
@@ -33,15 +34,17 @@ class ShardedView(View):
         return total
 
     def _reach(self, stream: Stream) -> Reach:
-        runs, me = self.all_runs, self.group.rank()
-        owner = self.run_rank[runs.items(stream.unit)[0]]
-        base = starts_of(self.padded // stream.unit)[runs.document]
-        first, end = stream.first_item(runs.start, self.chunk_size), runs.stop // stream.unit
+        segments, me = self.all_segments, self.group.rank()
+        owner = self.segment_rank[segments.items(stream.unit)[0]]
+        base = starts_of(self.padded // stream.unit)[segments.document]
+        first, end = stream.first_item(segments.start, self.chunk_size), segments.stop // stream.unit
         lo, hi, mine = base + first, base + end, self.is_mine
 
         needed = np.flatnonzero(_covered(np.zeros_like(lo[mine]), lo[mine], hi[mine], (1, len(owner))))
         held = np.flatnonzero(owner == me)
-        sends = _covered(self.run_rank, held.searchsorted(lo), held.searchsorted(hi), (self.group.size(), len(held)))
+        sends = _covered(
+            self.segment_rank, held.searchsorted(lo), held.searchsorted(hi), (self.group.size(), len(held))
+        )
         return Gather(self, needed.searchsorted(lo[mine]) - first[mine], sends, owner[needed])
 
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sksa_train.model.sequence.view import Runs
+from sksa_train.model.sequence.streams import Segments
 
 # A document is short if this many of them would fit one rank's share of the pack.
 _SHORT_PER_RANK = 16
 
 
-def zigzag(padded: np.ndarray, chunk_size: int, n_ranks: int) -> tuple[Runs, np.ndarray]:
-    """Cut documents into runs, in order, and name each run's rank.
+def zigzag(padded: np.ndarray, chunk_size: int, n_ranks: int) -> tuple[Segments, np.ndarray]:
+    """Cut documents into segments, in order, and name each segment's rank.
 
     Rank r of n holds segments r and 2n-1-r of a document, which evens out causal attention.
     Short documents go whole to whichever rank has the fewest rows, and need no traffic.
@@ -32,7 +32,7 @@ def zigzag(padded: np.ndarray, chunk_size: int, n_ranks: int) -> tuple[Runs, np.
     rank = np.r_[segment_rank, deal(padded[short].tolist(), rows.tolist())]
     order = np.argsort(document, kind="stable")
     order = order[(stop > start)[order]]
-    return Runs(document[order], start[order], stop[order]), rank[order]
+    return Segments(document[order], start[order], stop[order]), rank[order]
 
 
 def deal(costs: Sequence[float], loads: Sequence[float], limit: int | None = None) -> np.ndarray:

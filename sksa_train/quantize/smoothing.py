@@ -12,22 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sksa_train.model.config import ModelConfig
+from sksa_train.model.context import LayerState
 from sksa_train.model.decoder import CausalLM
+from sksa_train.model.inference import read_batch
+from sksa_train.model.roles import declared_roles
 from sksa_train.ops.matmul import linear
 from sksa_train.ops.rows import swiglu
 
 # Around the median channel. The lower bound is tight because a quiet channel may be loud in other text.
 _EXPONENTS = (-2, 8)
 _SHARED_ROWS = 128  # that every expert is calibrated on, besides its own: a rare expert has too few
-
-_FLOAT_READERS = (
-    "meta_pool_scorer",
-    *(f"sksa_indexer.{name}_proj" for name in ("query_down", "head_weight", "chunk_q", "chunk_k", "chunk_v")),
-    *(f"indexer.{name}" for name in ("wq_a", "wk", "weights_proj")),
-)
-_MLP_READERS = ("mlp.gate_proj.weight", "mlp.up_proj.weight", "mlp.experts.gate_up_proj")
-_ROUTER = "mlp.gate.weight"
 
 
 @dataclass
@@ -46,12 +40,16 @@ class Smoothing:
 def calibrate(model: CausalLM, ids: Tensor) -> Smoothing:
     smoothing, hooks = Smoothing(), []
     for index, layer in enumerate(model.model.layers):
-        own = _LayerSmoother(smoothing, model.config, index, layer)
-        watchers = {"self_attn": own.input_norm, "mlp": own.post_attention_norm}
-        watchers |= {"mlp.experts": own.experts} if index in model.config.expert_layers else {"mlp.down_proj": own.mlp}
+        smoother = _LayerSmoother(smoothing, index, layer)
+        watchers = {"self_attn": smoother.input_norm, "mlp": smoother.post_attention_norm}
+        watchers |= (
+            {"mlp.experts": smoother.experts}
+            if index in model.config.expert_layers
+            else {"mlp.down_proj": smoother.mlp}
+        )
         for name, watch in watchers.items():
             hooks.append(layer.get_submodule(name).register_forward_pre_hook(partial(_with_inputs, watch)))
-    model.model.read(ids)
+    read_batch(model.model, ids)
     for hook in hooks:
         hook.remove()
     return smoothing
@@ -82,7 +80,6 @@ class _LayerSmoother:
     """Each method is called with a module's inputs, while the layer's weights are there."""
 
     smoothing: Smoothing
-    config: ModelConfig
     index: int
     layer: Any
 
@@ -94,19 +91,19 @@ class _LayerSmoother:
         parameters = dict(self.layer.named_parameters())
         return {name: parameters[name] for name in names if name in parameters}
 
-    def _norm(self, norm: str, x: Tensor, rounded: Iterable[str], kept: Iterable[str]) -> None:
-        weights = self._present(rounded)
-        scales = channel_scales(_peaks(x), weights.values())
+    def _norm(self, norm: str, block: str, x: Tensor) -> None:
+        """Every matrix that reads x is compensated. Those that will be rounded decide the scales."""
+        roles = declared_roles(self.layer.get_submodule(block))
+        readers = {f"{block}.{name}": role for name, role in roles.items() if role.reads_input}
+        scales = channel_scales(_peaks(x), self._present(key for key in readers if readers[key].quantized).values())
         self._multiply([f"{norm}.weight"], 1 / scales)
-        self._multiply([*weights, *kept], scales)
+        self._multiply(readers, scales)
 
     def input_norm(self, x: Tensor, *_: Any) -> None:
-        rounded = [f"{role}_proj{rows}" for role in "qkv" for rows in ("", "_summary")]
-        kept = [*_FLOAT_READERS, *["sksa_indexer.key_proj"] * (self.config.sksa.key_source == "input_summary")]
-        self._norm("input_layernorm", x, *([f"self_attn.{name}.weight" for name in names] for names in (rounded, kept)))
+        self._norm("input_layernorm", "self_attn", x)
 
     def post_attention_norm(self, x: Tensor, *_: Any) -> None:
-        self._norm("post_attention_layernorm", x, _MLP_READERS, [_ROUTER])
+        self._norm("post_attention_layernorm", "mlp", x)
 
     def mlp(self, x: Tensor, *_: Any) -> None:
         scales = channel_scales(_peaks(x), [self.layer.mlp.down_proj.weight])
@@ -114,11 +111,12 @@ class _LayerSmoother:
         self._multiply(["mlp.up_proj.bias"], 1 / scales)
         self._multiply(["mlp.down_proj.weight"], scales)
 
-    def experts(self, x: Tensor, _: Tensor, notes: Any) -> None:
+    def experts(self, x: Tensor, _: Tensor, state: LayerState) -> None:
+        assert state.experts is not None
         experts, per_expert = self.layer.mlp.experts, []
         shared = torch.linspace(0, len(x) - 1, _SHARED_ROWS, device=x.device).long()
         for expert, ((gate, up), down) in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
-            own = (notes.experts == expert).any(1)
+            own = (state.experts == expert).any(1)
             if not own.any():
                 self.smoothing.unseen_experts.setdefault(self.index, []).append(expert)
             rows = x[own.index_fill(0, shared, True)]

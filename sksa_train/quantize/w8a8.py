@@ -11,8 +11,10 @@ from torch import Tensor
 
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.errors import UserError
-from sksa_train.hf.layerwise import Weights, fastest_device, model_on_demand, watch_experts
+from sksa_train.hf.layerwise import NamedTensors, fastest_device, model_on_demand, watch_experts
 from sksa_train.hf.sources import Source, empty_model, stored_tensors
+from sksa_train.model.inference import read_batch
+from sksa_train.model.roles import named_tensors
 from sksa_train.ops.int8.function import quantize_rows
 from sksa_train.quantize.report import Changed, Report, Sample
 from sksa_train.quantize.smoothing import Smoothing, calibrate
@@ -32,10 +34,8 @@ class SmoothedSource:
     def __init__(self, source: Source, dtype: torch.dtype, smoothing: Smoothing, int8: bool) -> None:
         self.source, self.smoothing = source, smoothing
         self.config, self.dtype, self.tokenizer, self.int8 = source.config, dtype, source.tokenizer, int8
-        self._floats, self._results = (
-            dict(empty_model(self.config, x, dtype).named_parameters()) for x in (False, int8)
-        )
-        self._layer: Weights = {}
+        self._floats, self._results = (dict(named_tensors(empty_model(self.config, x, dtype))) for x in (False, int8))
+        self._layer: NamedTensors = {}
 
     def fill(self, pieces: Iterable[Piece]) -> None:
         by_layer = defaultdict(list)
@@ -52,7 +52,7 @@ class SmoothedSource:
             for piece in in_layer:
                 piece.data.copy_(self._layer[piece.name][piece.slices])
 
-    def _convert(self, prefix: str) -> Weights:
+    def _convert(self, prefix: str) -> NamedTensors:
         floats = {
             name: torch.empty_like(x, device="cpu") for name, x in self._floats.items() if name.startswith(prefix)
         }
@@ -85,11 +85,11 @@ class _Reading:
 def _read(source: Source, dtype: torch.dtype, ids: Tensor) -> _Reading:
     model, ids = model_on_demand(source, dtype, fastest_device()), ids.to(fastest_device())
     experts = watch_experts(model)
-    hidden, routes = model.model.read(ids, return_routes=True)
+    hidden, routes = read_batch(model.model, ids, return_routes=True)
     losses = model.lm_head(hidden[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).cross_entropy
-    for layer, own in source.config.indexers.items():
+    for layer, indexer in source.config.indexers.items():
         if layer in routes:
-            routes[layer] = routes[layer][:, own.first_position_with(own.top_k + 1) :].flatten(0, 1).cpu()
+            routes[layer] = routes[layer][:, indexer.first_position_with(indexer.top_k + 1) :].flatten(0, 1).cpu()
     return _Reading(losses.cpu(), routes, {layer: x.cpu() for layer, x in experts.items()})
 
 
@@ -103,7 +103,7 @@ def count_changed(before: dict[int, Tensor], after: dict[int, Tensor]) -> Change
 
 
 def _check_unchanged(before: _Reading, smoothed: _Reading) -> None:
-    """Fails if the model has a reader of a rescaled channel that `smoothing.py` does not know."""
+    """Fails if the model has a reader of a rescaled channel that its role does not declare."""
     changes = {
         "selected blocks": count_changed(before.routes, smoothed.routes).changed,
         "experts": count_changed(before.experts, smoothed.experts).changed,

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
-from sksa_train.model.config import MAX_POSITIONS, ConfigError
-from sksa_train.model.tensors import ParameterGroup
+from sksa_train.model.roles import ParameterGroup
+from sksa_train.model.sections import MAX_POSITIONS, ConfigError
 from sksa_train.ops.runtime.backend import Backend
 
 MAX_STAGES = 256
@@ -60,7 +60,7 @@ Ranks = Annotated[Count, _at_most(2**16)]
 Peak = Annotated[Positive, _at_most(10)]  # far past any rate that trains, and short of 3e4 typed for 3e-4
 Rate = Annotated[Weight, _at_most(10)]
 Beta = Annotated[Weight, Field(lt=1)]
-Weights = Annotated[dict[str, Positive], Field(min_length=1), BeforeValidator(_as_weights)]
+CorpusWeights = Annotated[dict[str, Positive], Field(min_length=1), BeforeValidator(_as_weights)]
 
 
 class Section(BaseModel):
@@ -70,9 +70,9 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    train: Weights
+    train: CorpusWeights
     """A corpus's prefix or a mixture list, or several with their weights. `python_stdlib` is built in."""
-    held_out: Weights | None = None
+    held_out: CorpusWeights | None = None
     """The same for evaluation. `python_stdlib_held_out` is built in."""
     mask_documents: bool = True
     """Hide a sample's documents from each other, and restart positions in each. A flat file's sample is one."""

@@ -8,7 +8,8 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from sksa_train.errors import UserError
-from sksa_train.model.config import ConfigError, ModelConfig
+from sksa_train.model.config import ModelConfig
+from sksa_train.model.sections import ConfigError
 
 _Schema = TypeVar("_Schema")
 _UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument", "invalid_key")

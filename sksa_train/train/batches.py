@@ -11,7 +11,7 @@ import xxhash
 from sksa_train.data.builtin import BUILTIN
 from sksa_train.data.dataset import Dataset, blend
 from sksa_train.data.packing import NO_TARGET, Mixture, Phase, Sample
-from sksa_train.model.sequence.view import starts_of
+from sksa_train.model.sequence.streams import starts_of
 from sksa_train.parallel.zigzag import deal
 from sksa_train.train.planning.job import Job, StagePlan
 from sksa_train.train.sizing.flops import Work

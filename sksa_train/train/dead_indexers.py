@@ -8,7 +8,7 @@ from sksa_train.errors import UserError
 from sksa_train.hf.sources import CheckpointSource, Source
 from sksa_train.recipe.schema import LossWeights
 from sksa_train.train.batches import Batch
-from sksa_train.train.engine import Engine, pass_for
+from sksa_train.train.engine import Engine, context_for
 from sksa_train.train.logging.metrics import ties_by_layer
 from sksa_train.train.losses.objective import Measures, Request
 from sksa_train.train.planning.job import StagePlan
@@ -28,10 +28,10 @@ def find_dead(engine: Engine, step: int, batch: Batch, known: Sequence[int]) -> 
     stage, pack = engine.stage, batch.packs[0]
     if not stage.config.indexers:
         return []
-    run = pass_for(engine.recipe, stage, step + 1, pack, engine.mesh, kl=False, compress_loss=False, diagnose=True)
+    context = context_for(engine.recipe, stage, step + 1, pack, engine.mesh, diagnose=True)
     measures: Measures = {}
     engine.deepspeed.eval()
-    engine.deepspeed(pack, Request(run, LossWeights(), batch.counts, False), measures)
+    engine.deepspeed(pack, Request(context, LossWeights(), batch.counts, False), measures)
     engine.deepspeed.train()
     ties = ties_by_layer(engine.totals(measures))
     return [layer for layer in stage.config.indexers if (ties[layer].is_dead if layer in ties else layer in known)]

@@ -26,8 +26,8 @@ from sksa_train.train.engine import Engine
 from sksa_train.train.logging.gauges import Gauges
 from sksa_train.train.logging.metrics import Reporter
 from sksa_train.train.logging.profiling import profiled
+from sksa_train.train.losses.registry import INDEXER_KL
 from sksa_train.train.planning.job import Job, StagePlan
-from sksa_train.train.planning.learning import indexer_onset
 from sksa_train.train.planning.remarks import remarks
 from sksa_train.train.startup.corpus_checks import check_documents, checked_contents
 from sksa_train.train.startup.identity import identity, kept, tuning
@@ -173,7 +173,7 @@ class Trainer:
 
     def _has_routes(self, stage: StagePlan) -> bool:
         """Whether the indexers have by now had an update to learn from."""
-        return stage.had_routes or self.learned_from > indexer_onset(stage.spec, stage.config).position
+        return stage.had_routes or self.learned_from > INDEXER_KL.onset(stage.spec, stage.config).position
 
     def _require_learning(self, stage: StagePlan) -> None:
         """A stage that has taught nothing gets no last checkpoint, so nothing after it takes its weights as trained."""

@@ -22,9 +22,10 @@ from sksa_train.parallel.mesh import from_all_ranks, join_job
 from sksa_train.parallel.probe import probe_collectives
 from sksa_train.parallel.rank_zero import on_rank_zero, say
 from sksa_train.train.batches import Batches
-from sksa_train.train.logging.metrics import METRICS, Line, read_metrics
+from sksa_train.train.logging.metrics import Line, read_metrics
 from sksa_train.train.planning.job import Job, StagePlan
 from sksa_train.train.planning.remarks import remarks
+from sksa_train.train.run_folder import METRICS
 from sksa_train.train.sizing.flops import Work
 from sksa_train.train.startup.corpus_checks import check_documents
 from sksa_train.train.startup.identity import require_same_run

@@ -19,7 +19,7 @@ from sksa_train.errors import UserError
 from sksa_train.evaluate.inputs import Settings
 from sksa_train.evaluate.report import evaluate
 from sksa_train.hf.sources import open_source
-from sksa_train.quantize import calibration as calibration_text
+from sksa_train.quantize import calibration
 from sksa_train.quantize.calibration import choose_samples
 from tests.data.corpora import train_tokenizer
 from tests.hf.models import ModelSource, random_model
@@ -141,9 +141,9 @@ def test_unusable_text_is_refused_with_the_cause(tmp_path):
 
 @pytest.fixture
 def few_tokens(monkeypatch):
-    monkeypatch.setattr(calibration_text, "_CALIBRATION_SHAPE", (2, 64))
-    monkeypatch.setattr(calibration_text, "_HELD_OUT_TOKENS", 128)
-    monkeypatch.setattr(calibration_text, "_HELD_OUT_LENGTHS", (128, 256))
+    monkeypatch.setattr(calibration, "_CALIBRATION_SHAPE", (2, 64))
+    monkeypatch.setattr(calibration, "_HELD_OUT_TOKENS", 128)
+    monkeypatch.setattr(calibration, "_HELD_OUT_LENGTHS", (128, 256))
 
 
 def test_a_model_without_a_tokenizer_is_quantised_on_random_tokens(tmp_path, few_tokens):

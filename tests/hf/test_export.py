@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import sksa_train
 from sksa_train.errors import UserError
-from sksa_train.hf.export import writer as export
+from sksa_train.hf.export import writer
 from sksa_train.hf.export.config import write_config
 from sksa_train.hf.export.runtimes import KSA, loadable_by
 from sksa_train.hf.export.writer import export_model
@@ -33,7 +33,7 @@ def config_of(folder):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_shards_hold_the_weights_in_the_dtype_asked_for_with_a_true_sample(tied, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 20_000)
     model = random_model(tie_word_embeddings=tied, attention_bias=True)
     export_model(ModelSource(model), tmp_path, torch.bfloat16)
     shards = [load_file(path) for path in tmp_path.glob("*.safetensors")]
@@ -72,7 +72,7 @@ def test_rope_reaches_stock_transformers_and_the_wrapper(rope, tmp_path):
     ],
 )
 def test_a_wrong_export_is_caught_and_leaves_nothing(mistake, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "write_config", lambda config: write_config(config) | mistake)
+    monkeypatch.setattr(writer, "write_config", lambda config: write_config(config) | mistake)
     with pytest.raises(UserError, match=message):
         export_model(ModelSource(random_model(**FOR_KSA)), tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -10,14 +10,15 @@ from safetensors.torch import load_file
 import sksa_train
 from sksa_train.checkpoint.pieces import flat_pieces
 from sksa_train.errors import UserError
-from sksa_train.families import registry as read_config
+from sksa_train.families import registry
+from sksa_train.families.naming import Naming
+from sksa_train.families.qwen3_moe import Qwen3Moe
 from sksa_train.hf import sources
-from sksa_train.hf.export import stock_experts
-from sksa_train.hf.export import writer as export
+from sksa_train.hf.export import stock_experts, writer
 from sksa_train.hf.export.config import write_config
 from sksa_train.hf.export.runtimes import STOCK, loadable_by
 from sksa_train.hf.export.writer import export_model
-from sksa_train.hf.files import tensor_names, weights
+from sksa_train.hf.files import weights
 from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import open_source
 from tests.hf.models import ModelSource, random_ids, random_model
@@ -71,8 +72,8 @@ def test_a_checkpoint_gives_transformers_logits_and_exports_as_published(family,
 @pytest.mark.parametrize("family", FAMILIES)
 def test_keys_that_are_left_out_mean_what_they_do_to_transformers(family):
     theirs = getattr(transformers, f"{family}Config")()
-    ours = read_config.read_config({"model_type": theirs.model_type})
-    assert ours == read_config.read_config(theirs.to_dict())
+    ours = registry.read_config({"model_type": theirs.model_type})
+    assert ours == registry.read_config(theirs.to_dict())
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(theirs)
     assert sum(torch.Size(shape).numel() for shape in sources.stored_shapes(ours).values()) == model.num_parameters()
@@ -154,8 +155,8 @@ def test_sparse_attention_with_experts_runs_in_transformers(tmp_path, monkeypatc
     with pytest.raises(UserError, match="no mixture of experts"):
         export_model(ModelSource(reference), tmp_path / "ksa", for_ksa=True)
 
-    monkeypatch.setattr(read_config, "FORMAT_VERSION", 1)  # as in a release that knows no experts
-    assert not read_config.read_config(write_config(random_model().config)).expert_layers
+    monkeypatch.setattr(registry, "FORMAT_VERSION", 1)  # as in a release that knows no experts
+    assert not registry.read_config(write_config(random_model().config)).expert_layers
     with pytest.raises(UserError, match="upgrade sksa-train"):
         open_source(out)
 
@@ -194,8 +195,8 @@ def test_verifying_stacks_one_layer_at_a_time_and_lets_ties_pass(tmp_path, monke
     ],
 )
 def test_a_wrong_stock_export_is_caught(mistake, names, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "write_config", lambda config: write_config(config) | mistake)
-    monkeypatch.setattr(export, "namings", lambda _: [tensor_names.Naming(per_expert=names)])
+    monkeypatch.setattr(writer, "write_config", lambda config: write_config(config) | mistake)
+    monkeypatch.setattr(Qwen3Moe, "namings", [Naming(per_expert=names)])
     with pytest.raises(UserError, match=message):
         export_model(ModelSource(with_experts(**DENSE_ATTENTION)), tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -82,7 +82,8 @@ class Reference:
         return torch.einsum("te,tei,ehi->th", weights, F.silu(gate) * up, down)
 
     def attention(self, x, layer, sparse):
-        text, summaries, chunk, size = self.text, self.summaries, self.config.chunk_size, layer.group_size
+        text, summaries, chunk = self.text, self.summaries, self.config.chunk_size
+        window, size = getattr(layer.pattern, "window_chunks", None), getattr(layer.pattern, "group_size", 1)
         projected = []
         for name in "qkv":
             y = self.heads(f"self_attn.{name}_proj", x, f"self_attn.{name}_norm")
@@ -103,7 +104,7 @@ class Reference:
             mask[row, row - chunk : row + 1] = True
             assert text[c * chunk] == row - chunk
         for t, row in enumerate(text):
-            w = 0 if layer.window_chunks is None else max(0, t // chunk - layer.window_chunks)
+            w = 0 if window is None else max(0, t // chunk - window)
             m = w // size if size > 1 else 0
             mask[row, text[w * chunk : t + 1] + summaries[m * size : w] + list(range(len(x), len(x) + m))] = True
         out = ops.attention(q, k, v, mask, bias=bias)

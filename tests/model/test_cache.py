@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import sksa_train
 from sksa_train.model.cache import Cache
 from tests.hf.models import CONFORMANCE, random_ids, random_model
+from tests.model.test_decoder import CONFIGS
+from tests.model.test_decoder import random_model as model_of
 
 VARIANTS = {
     "every_kind": {},
@@ -121,3 +123,11 @@ def test_a_cache_refuses_another_batch_size():
     model(random_ids(2, 3), cache=cache)
     with pytest.raises(ValueError, match="holds 2 sequences, and the input has 1"):
         model(random_ids(1, 1), cache=cache)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_cache_holds_exactly_the_arrays_that_the_layers_declare(name):
+    config, cache = CONFIGS[name], Cache()
+    model_of(config)(torch.arange(30)[None], cache=cache)
+    held = {(*owner, streams) for streams, store in cache.stores.items() for owner in store.arrays}
+    assert held == {(index, *x) for index, layer in enumerate(config.layer_specs) for x in layer.key_arrays(config)}

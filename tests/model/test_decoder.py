@@ -5,12 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sksa_train.model.attention import block as attention
-from sksa_train.model.attention import indexer_loss
+from sksa_train.model.attention import indexer_loss, routing
 from sksa_train.model.config import DsaConfig, ModelConfig, MoeConfig, RopeConfig, SksaConfig, SummaryConfig
-from sksa_train.model.context import Pass, RowSample
+from sksa_train.model.context import ForwardContext, RowSample
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.layers.factory import Parts
+from sksa_train.model.layers.factory import Factory
+from sksa_train.model.layers.tensor_parallel import TensorParallel
 from sksa_train.model.sequence import view
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.lm_loss import IGNORE
@@ -61,15 +61,15 @@ CONFIGS = {
 LENGTHS = [85, 1, 8, 43]
 
 
-class FirstOfTwo(Parts):
+class FirstOfTwo(Factory):
     """Splits the KL's rows as a tensor-parallel rank does, and nothing else."""
 
-    size = 2
+    tp = type("OneOfTwo", (TensorParallel,), {"size": 2})()
 
 
-def random_model(config, device="cpu", parts=None):
+def random_model(config, device="cpu", factory=None):
     torch.manual_seed(0)
-    model = CausalLM(config, parts)
+    model = CausalLM(config, factory)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(float(name.endswith("norm.weight")), 0.25)
     return model.to(device)
@@ -80,13 +80,13 @@ def random_tokens(seed=0):
 
 
 def run_pack(model, tokens, lengths=LENGTHS, **options):
-    """Summed cross-entropy against the tokens reversed, KL per layer, and the layers' notes."""
+    """Summed cross-entropy against the tokens reversed, KL per layer, and the layers' states."""
     rows = View(lengths, model.config.chunk_size, model.lm_head.weight.device)
-    notes = model.model.new_notes()
-    hidden, losses = model.model(rows.pick(tokens, 0), Pass(rows, kl=True, **options), notes)
+    states = model.model.new_states()
+    hidden, losses = model.model(rows.pick(tokens, 0), ForwardContext(rows, kl=True, **options), states)
     result = model.lm_head(hidden, rows.pick(tokens[::-1], IGNORE))
     kl = {layer: sums["kl"] for layer, sums in enumerate(losses) if sums}
-    return result, kl, [x.routes[rows.is_real] if x.routes is not None else None for x in notes]
+    return result, kl, [x.routes[rows.is_real] if x.routes is not None else None for x in states]
 
 
 @pytest.mark.parametrize("sparse", [True, False], ids=["sparse", "warm-up"])
@@ -118,7 +118,7 @@ def test_losses_routes_and_every_gradient_match_the_reference(name, sparse, back
 def sampled_rows(lengths, sample):
     """As places among the documents' tokens."""
     rows = View(lengths, 8, torch.device("cpu"))
-    return rows.token_index[indexer_loss.kl_rows(Pass(rows, kl_sample=sample)).on_host]
+    return rows.token_index[indexer_loss.kl_rows(ForwardContext(rows, kl_sample=sample)).on_host]
 
 
 @pytest.mark.parametrize("sparse", [True, False], ids=["sparse", "warm-up"])
@@ -162,8 +162,8 @@ def test_editing_one_document_changes_no_other():
     others = rows.token_index >= 85
     outputs = []
     for pack in (tokens, edited):
-        notes = model.model.new_notes()
-        outputs.append((model.model(rows.pick(pack, 0), Pass(rows), notes)[0], notes[1].routes))
+        states = model.model.new_states()
+        outputs.append((model.model(rows.pick(pack, 0), ForwardContext(rows), states)[0], states[1].routes))
     assert not torch.allclose(outputs[0][0][~others], outputs[1][0][~others])
     for before, after in zip(*outputs, strict=True):
         torch.testing.assert_close(before[others], after[others])
@@ -172,7 +172,7 @@ def test_editing_one_document_changes_no_other():
 def test_recompute_selects_and_computes_the_kl_once_per_forward(monkeypatch):
     """Also when two forwards come before their backwards."""
     calls = []
-    for module, name in ((attention, "select_routes"), (indexer_loss, "indexer_kl")):
+    for module, name in ((routing, "select_routes"), (indexer_loss, "indexer_kl")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, real=real, name=name: calls.append(name) or real(*args))
     gradients = []
@@ -186,9 +186,9 @@ def test_recompute_selects_and_computes_the_kl_once_per_forward(monkeypatch):
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("parts", [None, FirstOfTwo()], ids=["whole", "split rows"])
-def test_warm_up_runs_attention_once_and_no_backbone_backward(parts, monkeypatch):
-    model, calls, real = random_model(replace(BASE, layers=("ksa", "sksa", "ksa")), parts=parts), [], view.attend
+@pytest.mark.parametrize("factory", [None, FirstOfTwo()], ids=["whole", "split rows"])
+def test_warm_up_runs_attention_once_and_no_backbone_backward(factory, monkeypatch):
+    model, calls, real = random_model(replace(BASE, layers=("ksa", "sksa", "ksa")), factory=factory), [], view.attend
     monkeypatch.setattr(view, "attend", lambda *args: calls.append(real(*args)) or calls[-1])
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("indexer." in name)
@@ -205,7 +205,7 @@ def test_a_sampled_warm_up_of_one_document_attends_on_the_vendors_kernel(monkeyp
 
 def test_documents_within_the_budget_select_nothing(monkeypatch):
     model = random_model(replace(CONFIGS["dsa"], dsa=replace(BASE.dsa, budget=max(LENGTHS))))
-    monkeypatch.setattr(attention, "select_routes", None)
+    monkeypatch.setattr(routing, "select_routes", None)
     (result, kl, routes), (dense_result, dense_kl, _) = (run_pack(model, random_tokens(), sparse=x) for x in (1, 0))
     assert torch.equal(result.weighted, dense_result.weighted) and kl == dense_kl
     assert (routes[0] >= 0).sum(1).tolist() == [t + 1 for length in LENGTHS for t in range(length)]

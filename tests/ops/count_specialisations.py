@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.compile_report import specialisations
 from sksa_train.model.config import DsaConfig, ModelConfig, SksaConfig, SummaryConfig
-from sksa_train.model.context import Pass
+from sksa_train.model.context import ForwardContext
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.plan import tiles
@@ -37,7 +37,7 @@ def main():
         view = View(lengths, decoder.config.chunk_size, meta)
         tokens = torch.zeros(view.n_text, dtype=torch.long, device=meta)
         with recording() as launches:
-            decoder(tokens, Pass(view, sparse=sparse, kl=True), decoder.new_notes())[0].sum().backward()
+            decoder(tokens, ForwardContext(view, sparse=sparse, kl=True), decoder.new_states())[0].sum().backward()
         seen |= specialisations(launches, 90).keys()
         print(len(seen))
 

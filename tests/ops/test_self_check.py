@@ -5,7 +5,7 @@ import torch
 
 from sksa_train.errors import UserError
 from sksa_train.model.config import ModelConfig, MoeConfig, SksaConfig, SummaryConfig
-from sksa_train.model.context import Pass, RowSample
+from sksa_train.model.context import ForwardContext, RowSample
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.attention import launcher as attention_triton
@@ -51,8 +51,8 @@ def test_right_kernels_pass_and_all_that_the_model_launches_are_covered(determin
     view = View([80, 48], 8, torch.device("meta"))
     with recording(architecture(DEVICE)) as used:
         for sparse, stride in ((False, 1), (False, 4), (True, 1)):
-            run = Pass(view, sparse=sparse, deterministic=deterministic, kl=True, kl_sample=RowSample(stride))
-            decoder(torch.zeros(128, dtype=torch.long, device="meta"), run, decoder.new_notes())[0].sum().backward()
+            run = ForwardContext(view, sparse=sparse, deterministic=deterministic, kl=True, kl_sample=RowSample(stride))
+            decoder(torch.zeros(128, dtype=torch.long, device="meta"), run, decoder.new_states())[0].sum().backward()
     assert variants(used) == variants(checked)
     adds_atomically = [x for x in used if x.kernel.__name__ == "query_tile_kernel" and x.args[3] is not None]
     assert bool(adds_atomically) != deterministic

@@ -6,7 +6,8 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from benchmarks.products import DIM, executed_pairs, key_union_factor
 from benchmarks.timing import peak_tensor_bytes
-from sksa_train.model.attention.patterns.routed import candidates_for, dense_visibility, sparse_visibility
+from sksa_train.model.attention.patterns.pattern import dense_visibility
+from sksa_train.model.attention.patterns.routed import candidates_for, sparse_visibility
 from sksa_train.model.config import DsaConfig, SksaConfig
 from sksa_train.model.sequence.view import View
 from sksa_train.ops import dsa_indexer, dsa_kl_loss, sparse_attention

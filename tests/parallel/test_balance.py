@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from sksa_train.model.attention.patterns.routed import keys_seen
-from sksa_train.model.sequence.view import padded_lengths
+from sksa_train.model.sequence.streams import padded_lengths
 from sksa_train.parallel.zigzag import zigzag
 from sksa_train.recipe.loading import load_recipe
 from sksa_train.train.batches import Batches
@@ -15,7 +14,7 @@ from tests.train.jobs import EVERY_KIND, write_random_corpus
 KINDS = ["full", "ksa", "cksa", "sksa", "dsa"]
 CONFIG = published_job(KINDS).stages[0].config
 PAIRS_BEFORE = {
-    layer.kind: np.r_[0, keys_seen(np.arange(2**18), CONFIG, layer, True).cumsum()] for layer in CONFIG.layer_specs
+    layer.kind: np.r_[0, layer.pattern.keys_read(np.arange(2**18), True).cumsum()] for layer in CONFIG.layer_specs
 }
 
 

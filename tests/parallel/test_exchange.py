@@ -16,12 +16,12 @@ ROW = KV_HEADS * HEAD_DIM * 2  # bytes of one key or value
 
 def micro_batch(layers, mesh, **settings):
     job = published_job(layers, **settings)
-    return MicroBatch(job.recipe, job.stages[0], mesh, torch.bfloat16, [LENGTH])
+    return MicroBatch(job.recipe, job.stages[0], mesh, torch.bfloat16, [LENGTH], kl=job.stages[0].spec.losses.kl > 0)
 
 
 def forward(batch):
     decoder = batch.lm.model
-    return decoder(batch.run.view.pick(batch.pack.tokens, 0), batch.run, decoder.new_notes())
+    return decoder(batch.context.view.pick(batch.pack.tokens, 0), batch.context, decoder.new_states())
 
 
 def received(kind, rank):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,15 +13,15 @@ from safetensors.torch import load_file, save_file
 
 import sksa_train
 from sksa_train.errors import UserError
-from sksa_train.families import registry as read_config
-from sksa_train.hf.export import writer as export
+from sksa_train.families import registry
+from sksa_train.hf.export import writer
 from sksa_train.hf.export.config import write_int8_config
 from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.files import tensor_names
 from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import open_source
 from sksa_train.quantize.report import Sample
-from sksa_train.quantize.w8a8 import Samples
+from sksa_train.quantize.w8a8 import Samples, quantize
 from tests.hf.models import ModelSource, random_ids
 from tests.hf.test_export import config_of
 from tests.hf.test_import import edit_config, save
@@ -32,6 +33,7 @@ pytestmark = pytest.mark.xdist_group("int8 export")
 
 IDS = random_ids(6, 64) % 61
 SAMPLES = Samples(Sample(IDS[:4], "/home/me/secret"), Sample(IDS[4:], "/home/me/other"))
+TO_W8A8 = partial(quantize, samples=SAMPLES)
 STOCK = {
     "Llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "Qwen3": {},
@@ -54,7 +56,7 @@ def exports(tmp_path_factory):
     for name in (*STOCK, "sparse"):
         model = save(root / f"float_{name}", name, **STOCK[name]) if name in STOCK else with_outliers(**EVERY_KIND)
         source = open_source(root / f"float_{name}") if name in STOCK else ModelSource(model)
-        made[name] = model, root / name, export_model(source, root / name, int8_samples=SAMPLES)
+        made[name] = model, root / name, export_model(source, root / name, quantizer=TO_W8A8)
     return made
 
 
@@ -97,7 +99,7 @@ def test_compressed_tensors_loads_a_dense_export(name, exports, monkeypatch):
         own = ours.get_submodule(names[module])
         assert module.weight.equal(own.weight * own.weight_scale)
         x = inputs[0].flatten(0, 1)
-        differences = own(ours.model.layers[0].mlp.parts.operand(x, "torch")) - out.flatten(0, 1)
+        differences = own(ours.model.layers[0].mlp.arithmetic.operand(x, "torch")) - out.flatten(0, 1)
         # A negative peak is a tie, which the library rounds either way. Rounding no activation would give 0.005.
         compared.append(float((differences.norm(dim=1) / out.flatten(0, 1).norm(dim=1)).quantile(0.6)))
 
@@ -174,13 +176,13 @@ def test_the_report_is_true_to_the_files(exports):
 
 
 def test_dead_channels_and_an_unseen_expert_get_finite_scales_and_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "SHARD_BYTES", 3000)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 3000)
     model = with_outliers(layers="dense", num_hidden_layers=2, moe=MOE | {"layers": [0, 1], "top_k": 1})
     dense, sparse = model.model.layers
     dense.input_layernorm.weight[3] = dense.self_attn.q_proj.weight[5] = dense.mlp.up_proj.weight[2] = 0
     dense.mlp.down_proj.weight[:, 7] = sparse.mlp.experts.gate_up_proj[1] = sparse.mlp.experts.down_proj[1] = 0
     sparse.mlp.gate.weight[3] = sparse.mlp.gate.weight[2]  # the lower index wins every tie
-    report = export_model(ModelSource(model), tmp_path, torch.float16, int8_samples=SAMPLES)
+    report = export_model(ModelSource(model), tmp_path, torch.float16, quantizer=TO_W8A8)
     assert report.unseen_experts == {1: [3]} and "(3 in layer 1)" in report.warning()
     tensors = tensors_in(tmp_path)
     assert all(x.isfinite().all() for x in tensors.values())
@@ -195,13 +197,11 @@ def test_a_wrong_int8_export_is_caught_and_leaves_nothing(exports, tmp_path, mon
         return tensor_names.stored_pieces(piece, naming._replace(per_expert=(up, gate, down)))
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="logits differ"):
-        patch.setattr(export, "stored_pieces", swapping_gate_and_up)
-        export_model(
-            open_source(exports["Mixtral"][1].with_name("float_Mixtral")), tmp_path / "a", int8_samples=SAMPLES
-        )
-    monkeypatch.setattr(export, "write_int8_config", lambda config: write_int8_config(config) | {"rope_theta": 110.0})
+        patch.setattr(writer, "stored_pieces", swapping_gate_and_up)
+        export_model(open_source(exports["Mixtral"][1].with_name("float_Mixtral")), tmp_path / "a", quantizer=TO_W8A8)
+    monkeypatch.setattr(writer, "write_int8_config", lambda config: write_int8_config(config) | {"rope_theta": 110.0})
     with pytest.raises(UserError, match="logits differ"):
-        export_model(ModelSource(exports["sparse"][0]), tmp_path / "b", int8_samples=SAMPLES)
+        export_model(ModelSource(exports["sparse"][0]), tmp_path / "b", quantizer=TO_W8A8)
     assert not list(tmp_path.iterdir())
 
 
@@ -215,7 +215,7 @@ def test_an_int8_export_of_format_2_still_gives_its_sample():
 
 
 def test_a_reader_of_format_1_refuses_it(exports, monkeypatch):
-    monkeypatch.setattr(read_config, "FORMAT_VERSION", 1)
+    monkeypatch.setattr(registry, "FORMAT_VERSION", 1)
     with pytest.raises(UserError, match="upgrade sksa-train"):
         open_source(exports["Llama"][1])
 

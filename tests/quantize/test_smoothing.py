@@ -5,6 +5,7 @@ import torch
 
 from sksa_train.errors import UserError
 from sksa_train.hf.load import build_model
+from sksa_train.model.roles import declared_roles
 from sksa_train.quantize import smoothing
 from sksa_train.quantize.report import Sample
 from sksa_train.quantize.smoothing import calibrate, channel_scales
@@ -56,12 +57,12 @@ def test_a_smoothed_model_gives_the_same_bits_even_from_bf16_weights(variant):
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("forgotten", ["meta_pool_scorer", "sksa_indexer.chunk_k_proj", "indexer.weights_proj", None])
+@pytest.mark.parametrize("forgotten", ["meta_pool_scorer", "sksa_indexer.chunk_k_proj", "indexer.weights_proj", "gate"])
 def test_a_reader_that_is_not_compensated_stops_the_export(forgotten, monkeypatch):
-    if forgotten:
-        monkeypatch.setattr(smoothing, "_FLOAT_READERS", set(smoothing._FLOAT_READERS) - {forgotten})
-    else:
-        monkeypatch.setattr(smoothing, "_ROUTER", "")
+    def all_but_one(block):
+        return {name: role for name, role in declared_roles(block).items() if name != f"{forgotten}.weight"}
+
+    monkeypatch.setattr(smoothing, "declared_roles", all_but_one)
     with pytest.raises(UserError, match=r"smoothing changed the model's .* before any rounding"):
         quantize(ModelSource(with_outliers(**EVERY_KIND)), torch.float32, SAMPLES)
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from sksa_train.checkpoint import writer
 from sksa_train.checkpoint.store import list_checkpoints
+from sksa_train.train.deepspeed import setup
 from sksa_train.train.engine import Engine
 from sksa_train.train.logging.metrics import read_metrics
 from tests.train.jobs import curve, stored_tensors
@@ -62,15 +63,15 @@ def bad_gradient(steps, rank=0, value=torch.nan, part="q_proj"):
 
 def as_if_large():
     """DeepSpeed's paths for a real model on GPUs: overlapped buckets, weights released after use, sub-groups."""
-    config = Engine._deepspeed_config
+    config = setup.engine_config
     sizes = {"reduce_bucket_size": 500, "sub_group_size": 700, "stage3_prefetch_bucket_size": 500}
     sizes |= {"stage3_param_persistence_threshold": 10, "stage3_max_reuse_distance": 0, "overlap_comm": True}
 
-    def changed(engine):
-        settings = config(engine)
+    def changed(*arguments):
+        settings = config(*arguments)
         return settings | {"zero_optimization": settings["zero_optimization"] | sizes}
 
-    return patch.object(Engine, "_deepspeed_config", changed)
+    return patch.object(setup, "engine_config", changed)
 
 
 def while_saving(step, action):

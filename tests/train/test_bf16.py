@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from sksa_train.model.tensors import initial_value
+from sksa_train.model.tensors import initial_value, tensor_specs
 from sksa_train.recipe.loading import load_recipe
 from sksa_train.train.planning.job import plan_job
 from tests.train.faults import LM_ONLY, around_updates, assert_same_run
@@ -45,7 +45,7 @@ def test_master_weights_take_updates_that_bf16_cannot_hold(zero, train_small, tm
     config = plan_job(load_recipe(str(tmp_path / "recipe.resolved.yaml"))).stages[0].config
     for name in ("model.norm.weight", "model.layers.0.mlp.up_proj.weight"):
         after = weights(tmp_path, 1)[name]
-        moved = (after - initial_value(name, after.shape, config, 0)).abs()
+        moved = (after - initial_value(name, tensor_specs(config)[name], config, 0)).abs()
         assert float(moved.median()) == pytest.approx(1e-5, rel=0.03)  # Adam's first step is lr
         assert moved.max() < 1.03e-5
 

@@ -14,11 +14,13 @@ from sksa_train.data.corpus import write_corpus
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import open_source
 from sksa_train.model.attention import indexer_loss
-from sksa_train.model.attention.indexers import Backbone
+from sksa_train.model.attention.indexers import IndexerInputs
+from sksa_train.model.attention.rope import Rotary
 from sksa_train.model.config import DsaConfig, SksaConfig, SummaryConfig
-from sksa_train.model.context import Pass
+from sksa_train.model.context import ForwardContext
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.sequence.view import ALL_ROWS, View
+from sksa_train.model.tensors import tensor_specs
 from sksa_train.ops.lm_loss import IGNORE
 from sksa_train.recipe.loading import load_recipe
 from sksa_train.recipe.schema import LossWeights
@@ -45,8 +47,9 @@ def dense(tmp_path_factory):
 def converted(dense, **changes):
     source, old = open_source(dense), sksa_train.load_model(dense).state_dict()
     model = CausalLM(replace(source.config, **changes))
-    for name, parameter in model.named_parameters():
-        parameter.data = old[name] if name in old else starting_value(name, parameter.shape, model.config, 0, source)
+    for name, spec in tensor_specs(model.config).items():
+        parameter = model.get_parameter(name)
+        parameter.data = old[name] if name in old else starting_value(name, spec, model.config, 0, source)
         if "meta_pool" in name:
             parameter.data.normal_(generator=torch.Generator().manual_seed(0))
     return model
@@ -54,7 +57,7 @@ def converted(dense, **changes):
 
 def measured(model, weights, **options):
     pack, measures = Pack(np.array([len(TOKENS)]), TOKENS, np.append(TOKENS[1:], IGNORE)), {}
-    run = Pass(View(pack.lengths, model.config.chunk_size, CPU), **options)
+    run = ForwardContext(View(pack.lengths, model.config.chunk_size, CPU), **options)
     loss = Objective(model)(pack, Request(run, weights, Counts(len(TOKENS), len(TOKENS) - 1, {}), False), measures)
     return loss.item(), {name: value.item() for name, value in measures.items()}
 
@@ -101,7 +104,7 @@ def test_the_compress_loss_compares_with_ksa_before_the_output_projection(dense)
     summary = SummaryConfig(window_chunks=1, group_size=2)
     models = [converted(dense, layers=("ksa", last), summary=summary) for last in ("cksa", "ksa")]
     expected = capped_mse(*(Recording(model).before[1] for model in models))
-    loss, parts = measured(models[0], LossWeights(compress=5), compress_loss=True)
+    loss, parts = measured(models[0], LossWeights(compress=5))
     assert (loss, parts["compress_loss"]) == pytest.approx((5 * expected, expected), 1e-4)
 
 
@@ -114,8 +117,8 @@ def test_the_kl_can_leave_out_the_sinks(kind, sparse, dense, backend, device, mo
     layer = model.model.layers[0].self_attn
     module = layer.sksa_indexer if kind == "sksa" else layer.indexer
     module.register_forward_hook(lambda _, __, out: seen.update(indexer=out))
-    view, notes = View([16, 64], model.config.chunk_size, device), model.model.new_notes()
-    kl = model.model(view.pick(TOKENS, 0), Pass(view, backend, sparse, kl=True), notes)[1][0]["kl"]
+    view, states = View([16, 64], model.config.chunk_size, device), model.model.new_states()
+    kl = model.model(view.pick(TOKENS, 0), ForwardContext(view, backend, sparse, kl=True), states)[1][0]["kl"]
 
     theirs, expected = transformers.AutoModelForCausalLM.from_pretrained(dense, attn_implementation="eager"), 0
     (query, key, weight), size = seen["indexer"], own.block_size
@@ -123,7 +126,7 @@ def test_the_kl_can_leave_out_the_sinks(kind, sparse, dense, backend, device, mo
         heads = theirs(torch.tensor(TOKENS[None, start:stop]), output_attentions=True).attentions[0][0].detach()
         for t in range(stop - start):
             n_blocks, row = max(0, t - 7) // size, start + t
-            blocks = [b for b in (notes[0].routes[row].tolist() if sparse else range(n_blocks)) if b >= 0]
+            blocks = [b for b in (states[0].routes[row].tolist() if sparse else range(n_blocks)) if b >= 0]
             visible = [s for s in range(t + 1) if s // size in blocks or s >= n_blocks * size]
             mean = (heads[:, t] / heads[:, t, visible].sum(1, keepdim=True)).mean(0)
             if blocks := [b for b in blocks if b * size >= 4]:
@@ -146,7 +149,8 @@ def test_an_indexer_that_starts_from_the_backbone_scores_content_as_its_layer_do
             torch.randn(90, 32, generator=torch.Generator().manual_seed(0)),
             layer.get_submodule("sksa_indexer" if kind == "sksa" else "indexer"),
         )
-        query, key, weight = module(Backbone(x[:80], x[80:], x, x, x), View([80], 8, CPU), ALL_ROWS)
+        inputs = IndexerInputs(x[:80], x[80:], x, x, x, lambda *text: [y.unflatten(0, (-1, 8)) for y in text])
+        query, key, weight = module(inputs, Rotary(View([80], 8, CPU), layer.spec.rope, 16), ALL_ROWS)
         assert weight.any() != ((kind, start) == ("sksa", "backbone"))
         slow = [4, 5, 6, 7, 12, 13, 14, 15]
         q = (layer.q_proj(x[:80]).view(80, 2, 2, 16) * layer.q_norm.weight).sum(2)[..., slow]

@@ -43,8 +43,8 @@ def traced(stage, lengths, tp, cp, rank):
         with NoHostInTheWay():
             batch.train()
     assert all(x.is_meta for launch in launches for x in launch.args if torch.is_tensor(x))
-    assert bool(launches) == bool(batch.run.view.n_text)
-    return trace, batch.run.view.n_text
+    assert bool(launches) == bool(batch.context.view.n_text)
+    return trace, batch.context.view.n_text
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from sksa_train.checkpoint.store import list_checkpoints
-from sksa_train.model.context import Pass, RowSample
+from sksa_train.model.context import ForwardContext, RowSample
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.sequence.view import View
-from sksa_train.model.tensors import initial_value
+from sksa_train.model.tensors import initial_value, tensor_specs
 from sksa_train.recipe.loading import load_recipe
 from sksa_train.train.batches import Batches
 from sksa_train.train.losses.objective import Objective, Request
@@ -101,8 +101,8 @@ def test_one_rank_trains_as_plain_pytorch_does(variant, runs, corpus):
     weights, lines, clip = {}, curve(runs / variant), job.recipe.optimizer.clip
     for stage in job.stages:
         lm = CausalLM(stage.config)
-        for name, parameter in lm.named_parameters():
-            parameter.data.copy_(weights.get(name, initial_value(name, parameter.shape, stage.config, 0)))
+        for name, spec in tensor_specs(stage.config).items():
+            lm.get_parameter(name).data.copy_(weights.get(name, initial_value(name, spec, stage.config, 0)))
         expected = gradients(runs / variant, stage.last_step)
         trained = {name: parameter for name, parameter in lm.named_parameters() if name in expected}
         decays = {name: 0 if "norm." in name or name.endswith("bias") else 0.01 for name in trained}
@@ -114,12 +114,10 @@ def test_one_rank_trains_as_plain_pytorch_does(variant, runs, corpus):
                 view, sparse = View(pack.lengths, 8, torch.device("cpu")), stage.spec.attention == "sparse"
                 options = {
                     "mix_coeff": stage.mix_coeff(step),
-                    "kl": losses.kl > 0,
                     "kl_sample": RowSample(3 if stage.name == "warmup" else 1, (job.recipe.seed, step)),
-                    "compress_loss": losses.compress > 0,
                 }
                 Objective(lm)(
-                    pack, Request(Pass(view, sparse=sparse, **options), losses, batch.counts, False), {}
+                    pack, Request(ForwardContext(view, sparse=sparse, **options), losses, batch.counts, False), {}
                 ).backward()
             for group in adam.param_groups:
                 faster = stage.spec.indexer_lr and "indexer." in group["name"]

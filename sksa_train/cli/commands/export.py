@@ -1,6 +1,7 @@
 """`sksa-train export`."""
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -57,14 +58,16 @@ def export(
 
     opened = open_source(source)
     name, out, for_ksa = tokenizer or opened.tokenizer, out.expanduser(), target == Target.ksa
-    codec, samples = load_tokenizer(name) if name else None, None
+    codec, quantizer = load_tokenizer(name) if name else None, None
     if quantize:
         from sksa_train.quantize.calibration import choose_samples
+        from sksa_train.quantize.w8a8 import quantize as to_w8a8
 
         check_export(opened, out, codec, for_ksa, int8=True)
         samples = choose_samples(opened, codec, calibration or (), text_key, smooth, _warn)
+        quantizer = partial(to_w8a8, samples=samples)
     stored_as = getattr(torch, dtype) if dtype else None
-    report = export_model(opened, out, stored_as, codec, for_ksa, verify, samples, swap_tokenizer=bool(tokenizer))
+    report = export_model(opened, out, stored_as, codec, for_ksa, verify, quantizer, swap_tokenizer=bool(tokenizer))
     compared = "the quantised model's" if report else "the source's"
     print(f"export: {out}" + (f", with {compared} logits and routes" if verify else ", not verified"))
     if isinstance(opened, CheckpointSource):

@@ -1,20 +1,24 @@
 """A `config.json`'s rotary settings, and the length that they give the model."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
 from sksa_train.errors import UserError
-from sksa_train.families.family import FAMILIES, stock_config
-from sksa_train.families.keys.sparse import VERSION_KEY
-from sksa_train.model.config import MAX_POSITIONS, RopeConfig
+from sksa_train.families.keys.checks import Keys, Values, transformers_config
+from sksa_train.families.keys.versions import VERSION_KEY
+from sksa_train.model.sections import MAX_POSITIONS, RopeConfig
 
 _TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 _KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor", "original_max_position_embeddings")
+_ROPE_OPTIONS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "truncate", "attention_factor"),
+}
 
 
-def own_rope_parameters(file: Mapping[str, Any]) -> dict[str, Any]:
+def own_rope_parameters(file: Keys) -> dict[str, Any]:
     """Our format states RoPE as Qwen3's does, so a scaling that is added by hand means the same in both."""
     stated = {key: file[key] for key in _KEYS if key in file}
     if stated.keys() == {"rope_theta"}:
@@ -22,12 +26,12 @@ def own_rope_parameters(file: Mapping[str, Any]) -> dict[str, Any]:
     return _as_qwen3(stated, file["max_position_embeddings"]).rope_parameters
 
 
-def _as_qwen3(keys: Mapping[str, Any], length: int) -> Any:
-    return stock_config(FAMILIES["qwen3"], {**keys, "max_position_embeddings": length})
+def _as_qwen3(keys: Keys, length: int) -> Any:
+    return transformers_config("Qwen3Config", {**keys, "max_position_embeddings": length})
 
 
-def read_rope(parameters: Mapping[str, Any], length: int, file: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
-    """`parameters` are transformers' reading of `file`. Returns a `RopeConfig`'s values, and the longest sequence."""
+def read_rope(parameters: Keys, length: int, file: Keys) -> Values:
+    """`parameters` are transformers' reading of `file`. Returns the model's `rope` and its length."""
     kind, theta = parameters["rope_type"], parameters["rope_theta"]
     if theta is None:
         raise UserError("rope_theta is null; give it the model's value")
@@ -43,7 +47,7 @@ def read_rope(parameters: Mapping[str, Any], length: int, file: Mapping[str, Any
     if kind == "dynamic":
         warnings.warn(f"dynamic RoPE stretches only past {length} tokens, which is the length here", stacklevel=1)
     if kind in ("default", "dynamic"):
-        return {"theta": theta}, length
+        return {"rope": {"theta": theta}, "max_position_embeddings": length}
     rope = {x.name: value for x in fields(RopeConfig) if (value := parameters.get(x.name)) is not None}
     rope |= {"theta": theta, "type": kind}
     if kind == "yarn":
@@ -52,7 +56,8 @@ def read_rope(parameters: Mapping[str, Any], length: int, file: Mapping[str, Any
             from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
             _, rope["attention_factor"] = ROPE_INIT_FUNCTIONS[kind](_as_qwen3({"rope_parameters": parameters}, length))
-    return rope, _reach(RopeConfig.from_dict(rope), length, is_export=VERSION_KEY in file)
+    length = _reach(RopeConfig.from_dict(rope), length, is_export=VERSION_KEY in file)
+    return {"rope": rope, "max_position_embeddings": length}
 
 
 def _reach(rope: RopeConfig, length: int, is_export: bool) -> int:
@@ -63,3 +68,11 @@ def _reach(rope: RopeConfig, length: int, is_export: bool) -> int:
     if rope.type == "llama3" and length > original:  # Llama 3.2 has a factor of 32, and 16 times the length
         return length
     return max(length, min(int(original * rope.factor), MAX_POSITIONS))
+
+
+def write_rope(rope: RopeConfig) -> dict[str, Any]:
+    """The keys have transformers 4's form, which 5 reads too."""
+    if rope.type == "default":
+        return {"rope_theta": rope.theta}
+    options = {key: value for key in _ROPE_OPTIONS[rope.type] if (value := getattr(rope, key)) is not None}
+    return {"rope_theta": rope.theta, "rope_scaling": {"rope_type": rope.type} | options}

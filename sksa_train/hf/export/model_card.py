@@ -1,16 +1,16 @@
 """An export's README."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
 
-from sksa_train.hf.export.config import is_stock
+from sksa_train.families.registry import is_stock
 from sksa_train.hf.export.runtimes import describe_runtimes
+from sksa_train.model.attention.kinds import KINDS
 from sksa_train.model.config import ModelConfig
-from sksa_train.quantize.report import Report
 
-_KINDS = {"dense": "dense", "full": "Full", "ksa": "KSA", "cksa": "C-KSA", "sksa": "S-KSA", "dsa": "DSA"}
 _FOR_KSA = """This folder is in the format of the KSA v2 runtime. Copy that runtime's Python files into it, and load it
 with `AutoModelForCausalLM` and `trust_remote_code=True`. Stock Qwen3 code would compute something else."""
 _INT8 = """
@@ -30,10 +30,12 @@ def model_card(
     dtype: str,
     for_ksa: bool,
     verified: bool,
-    int8: Report | None,
+    int8_figures: Sequence[str] | None,
     licence: dict[str, Any],
 ) -> str:
-    counts = Counter(_KINDS[layer.kind] for layer in config.layer_specs)
+    """`int8_figures` are the lines that say what quantising changed, if the export is int8."""
+    int8 = int8_figures is not None
+    counts = Counter(KINDS[layer.kind].title for layer in config.layer_specs)
     trust = "" if is_stock(config) and not (int8 and config.expert_layers) else ", trust_remote_code=True"
     loading = f"""```python
 from transformers import AutoModelForCausalLM
@@ -47,8 +49,8 @@ model = AutoModelForCausalLM.from_pretrained(folder{trust})
     experts, moe = "", config.moe
     if config.expert_layers:
         experts = f"\n- Experts: {moe.top_k} of {moe.experts} per token, in {len(config.expert_layers)} of the layers"
-    runtimes = "\n".join(f"- {line}" for line in describe_runtimes(config, for_ksa, int8 is not None))
-    figures = "".join(f"- {line}\n" for line in int8.lines(with_origins=False)) if int8 else ""
+    runtimes = "\n".join(f"- {line}" for line in describe_runtimes(config, for_ksa, int8))
+    figures = "".join(f"- {line}\n" for line in int8_figures or ())
     header = {"library_name": "transformers", "pipeline_tag": "text-generation"} | licence
     return f"""---
 {yaml.safe_dump(header, sort_keys=False)}---

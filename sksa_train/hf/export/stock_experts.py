@@ -17,7 +17,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from sksa_train.errors import UserError
-from sksa_train.hf.layerwise import Weights
+from sksa_train.hf.layerwise import NamedTensors
 
 _TIE = 1e-4  # of the largest router logit
 
@@ -34,7 +34,7 @@ def _refuse(report: dict[str, Any]) -> None:
         raise UserError(f"nothing was exported, because transformers found {faults} in the result")
 
 
-def open_by_layer(folder: Path) -> tuple[Any, Callable[[str, Weights], Weights]]:
+def open_by_layer(folder: Path) -> tuple[Any, Callable[[str, NamedTensors], NamedTensors]]:
     """The model without weights, and a reader of one module's."""
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):  # its grouped products would refuse sizes that are not aligned
@@ -42,10 +42,10 @@ def open_by_layer(folder: Path) -> tuple[Any, Callable[[str, Weights], Weights]]
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     files = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"]
 
-    def read(module: str, like: Weights) -> Weights:
+    def read(module: str, like: NamedTensors) -> NamedTensors:
         prefix = "model.embed_tokens." if module == "lm_head" and config.tie_word_embeddings else f"{module}."
         names = [name for name in files if name.startswith(prefix)]
-        weights: Weights = {}
+        weights: NamedTensors = {}
         for file in {files[name] for name in names}:
             with safe_open(folder / file, "pt") as tensors:
                 weights |= {x.removeprefix(prefix): tensors.get_tensor(x) for x in names if files[x] == file}
@@ -57,7 +57,7 @@ def open_by_layer(folder: Path) -> tuple[Any, Callable[[str, Weights], Weights]]
     return model.eval(), read
 
 
-def _stacked(decoder: Any, layer: Weights) -> Weights:
+def _stacked(decoder: Any, layer: NamedTensors) -> NamedTensors:
     config = copy.deepcopy(decoder.config)
     config.update({"num_hidden_layers": 1, "mlp_only_layers": [], "vocab_size": 1, "pad_token_id": None})
     row = torch.zeros(config.hidden_size)

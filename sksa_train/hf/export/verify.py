@@ -6,6 +6,7 @@ can overflow. Only one layer's weights are in memory at a time.
 """
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,11 +18,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sksa_train.errors import UserError
-from sksa_train.hf.export.config import is_stock
+from sksa_train.families.registry import is_stock
 from sksa_train.hf.export.stock_experts import break_ties_like, loaded, open_by_layer
 from sksa_train.hf.layerwise import (
-    Experts,
-    Weights,
+    ChosenExperts,
+    NamedTensors,
     fastest_device,
     load_layers_on_demand,
     model_on_demand,
@@ -31,6 +32,7 @@ from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
 from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import HuggingFaceSource, Source
 from sksa_train.model.config import ModelConfig
+from sksa_train.model.inference import read_batch
 
 SAMPLE = Path("verification", "sample.safetensors")
 _LONGEST, _STORED_POSITIONS = 16384, 16
@@ -40,16 +42,12 @@ _TOLERANCE = 1e-3  # of the largest logit
 
 def sample_length(config: ModelConfig) -> int:
     """Long enough that windows slide, meta entries are read and indexers must choose."""
-    needs = [48]
-    for layer in config.layer_specs:
-        if layer.window_chunks is not None:
-            needs.append((layer.window_chunks + layer.group_size) * config.chunk_size)
-        if layer.indexer:
-            needs.append(layer.indexer.first_position_with(layer.indexer.top_k + 1))
+    milestones = (x for layer in config.layer_specs for x in layer.pattern.milestones(sparse=True))
+    needs = [48, *(int(x) for x in milestones if math.isfinite(x))]
     return min(max(needs) * 4 // 3 + 3, config.max_position_embeddings, _LONGEST)
 
 
-def _results(logits: Tensor, routes: dict[int, Tensor], experts: Experts, positions: Tensor) -> Weights:
+def _results(logits: Tensor, routes: dict[int, Tensor], experts: ChosenExperts, positions: Tensor) -> NamedTensors:
     results = {"logits": logits} | {f"routes.{layer}": x[:, positions] for layer, x in routes.items()}
     results |= {f"experts.{layer}": x[None, positions].sort().values.int() for layer, x in experts.items()}
     return {name: x.cpu() for name, x in results.items()}
@@ -70,11 +68,11 @@ def _refuse_overflow(model: Any, dtype: torch.dtype) -> None:
 
 def _from_source(
     source: Source, dtype: torch.dtype, compute: torch.dtype, ids: Tensor, positions: Tensor
-) -> tuple[Weights, Experts]:
+) -> tuple[NamedTensors, ChosenExperts]:
     model = model_on_demand(source, dtype, ids.device, compute)
     _refuse_overflow(model, dtype)
     experts = watch_experts(model)
-    hidden, routes = model.model.read(ids, return_routes=True)
+    hidden, routes = read_batch(model.model, ids, return_routes=True)
     return _results(model.lm_head(hidden[0, positions])[None], routes, experts, positions), experts
 
 
@@ -91,14 +89,14 @@ def _no_progress_bars() -> Iterator[None]:
 
 @_no_progress_bars()
 def _from_export(
-    source: Source, folder: Path, source_experts: Experts, compute: torch.dtype, ids: Tensor, positions: Tensor
-) -> Weights:
+    source: Source, folder: Path, source_experts: ChosenExperts, compute: torch.dtype, ids: Tensor, positions: Tensor
+) -> NamedTensors:
     stock = is_stock(source.config)
     if stock and source.int8:  # transformers' own classes need compressed-tensors, and refuse int8 experts
         reloaded = HuggingFaceSource(str(folder))
         return _from_source(reloaded, reloaded.dtype, compute, ids, positions)[0]
-    read: Callable[[str, Weights], Weights] = lambda _, mapped: mapped  # noqa: E731
-    experts: Experts = {}
+    read: Callable[[str, NamedTensors], NamedTensors] = lambda _, mapped: mapped  # noqa: E731
+    experts: ChosenExperts = {}
     if not stock:
         config = SksaConfig.from_dict(json.loads((folder / "config.json").read_bytes()))
         model = loaded(SksaForCausalLM, folder, config=config, dtype="auto")

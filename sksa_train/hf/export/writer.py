@@ -2,9 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -13,27 +13,28 @@ from torch import Tensor
 
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.errors import UserError
+from sksa_train.families.ksa import Ksa
+from sksa_train.families.registry import export_family
 from sksa_train.hf.carried.files import GENERATION, SPECIAL_IDS, Carried
 from sksa_train.hf.carried.origin import carried_by
 from sksa_train.hf.carried.tokenizer import check_fits, files_of, under_model_type
-from sksa_train.hf.export.config import (
-    export_obstacle,
-    model_type,
-    write_config,
-    write_int8_config,
-    write_ksa_config,
-)
+from sksa_train.hf.export.config import export_obstacle, write_config, write_int8_config
 from sksa_train.hf.export.model_card import model_card
 from sksa_train.hf.export.runtimes import KSA, loadable_by
 from sksa_train.hf.files.folder import CONFIG, json_bytes, write_files
-from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, namings, stored_pieces
+from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, stored_pieces
 from sksa_train.hf.remote_code.shipping import ship_code
 from sksa_train.hf.sources import Source, require_float, stored_shapes, stored_tensors
 from sksa_train.model.config import ModelConfig
-from sksa_train.quantize.report import Report
-from sksa_train.quantize.w8a8 import Samples, quantize
 
 SHARD_BYTES = 2 * 2**30
+
+
+class QuantizationReport(Protocol):
+    def lines(self, with_origins: bool) -> Iterator[str]: ...
+
+
+_Report = TypeVar("_Report", bound=QuantizationReport)
 
 
 def export_model(
@@ -43,15 +44,15 @@ def export_model(
     tokenizer: Any = None,
     for_ksa: bool = False,
     verify: bool = True,
-    int8_samples: Samples | None = None,
+    quantizer: Callable[[Source, torch.dtype], tuple[Source, _Report]] | None = None,
     swap_tokenizer: bool = False,
-) -> Report | None:
+) -> _Report | None:
     """The folder appears whole or not at all, and memory is bounded by one shard and one layer.
 
-    With `int8_samples` the result is W8A8, and the report says what that changed. `tokenizer` is the source's own,
-    unless the source carries none or `swap_tokenizer` is set.
+    A `quantizer` gives the int8 weights to write, and a report of what that changed. `tokenizer` is the source's
+    own, unless the source carries none or `swap_tokenizer` is set.
     """
-    check_export(source, out, tokenizer, for_ksa, int8_samples is not None)
+    check_export(source, out, tokenizer, for_ksa, quantizer is not None)
     out, dtype = out.resolve(), dtype or source.dtype
     carried = carried_by(source)
     if tokenizer is not None and (swap_tokenizer or not carried.tokenizer):
@@ -61,7 +62,7 @@ def export_model(
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
             folder = Path(scratch) / "export"
             folder.mkdir()
-            weights, report = quantize(source, dtype, int8_samples) if int8_samples else (source, None)
+            weights, report = quantizer(source, dtype) if quantizer else (source, None)
             _write_weights(weights, folder, dtype)
             _write_the_rest(source.config, carried, tokenizer, folder, dtype, for_ksa, verify, report)
             if verify:
@@ -98,15 +99,16 @@ def _write_the_rest(
     dtype: torch.dtype,
     for_ksa: bool,
     verify: bool,
-    int8: Report | None,
+    int8: QuantizationReport | None,
 ) -> None:
     special = dict.fromkeys(SPECIAL_IDS) | carried.special_ids  # left out, a stock class would assume its own
     if isinstance(pad := special["pad_token_id"], int) and pad >= config.vocab_size:
         special["pad_token_id"] = None  # transformers' embedding refuses an id that it has no row for
-    file = (write_ksa_config if for_ksa else write_int8_config if int8 else write_config)(config)
+    file = Ksa().write(config) if for_ksa else write_int8_config(config) if int8 else write_config(config)
     n_parameters = sum(torch.Size(shape).numel() for shape in stored_shapes(config).values())
     stored_as = str(dtype).removeprefix("torch.")
-    card = model_card(config, n_parameters, stored_as, for_ksa, verify, int8, carried.licence)
+    figures = list(int8.lines(with_origins=False)) if int8 else None
+    card = model_card(config, n_parameters, stored_as, for_ksa, verify, figures, carried.licence)
     tokenizer_files, choosing = under_model_type(carried.tokenizer, tokenizer, file["model_type"])
     written = {CONFIG: json_bytes(file | special | choosing | {"torch_dtype": stored_as}), "README.md": card.encode()}
     write_files(folder, {GENERATION: json_bytes({})} | carried.files | tokenizer_files | written)
@@ -142,7 +144,7 @@ def _pieces_of(name: str, tensor: Tensor, vocab_size: int) -> Iterator[Piece]:
 
 
 def _write_weights(source: Source, folder: Path, dtype: torch.dtype) -> None:
-    stored, naming = stored_tensors(source.config, source.int8, dtype), namings(model_type(source.config))[0]
+    stored, naming = stored_tensors(source.config, source.int8, dtype), export_family(source.config).namings[0]
     shards = list(_shards(stored))
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from sksa_train.errors import UserError
-from sksa_train.families.keys.sparse import KSA_TYPE, MODEL_TYPE, VERSION_KEY
+from sksa_train.families.keys.versions import VERSION_KEY
+from sksa_train.families.ksa import Ksa
+from sksa_train.families.sksa import Sksa
 
 CONFIG = "config.json"
 Files = dict[str, bytes]  # by path within a folder
@@ -81,7 +83,7 @@ def refuse_own_code(name: str, file: Mapping[str, Any]) -> None:
     """It may compute anything, and is never run here. KSA's code and ours are known."""
     if (Path(name) / "custom_generate").is_dir():
         raise UserError(f"{name} decodes with code of its own, in custom_generate; remove that to decode as usual")
-    if file["model_type"] in (MODEL_TYPE, KSA_TYPE) or {"use_summary_attention", VERSION_KEY} & file.keys():
+    if file["model_type"] in (Sksa.model_type, Ksa.model_type) or {"use_summary_attention", VERSION_KEY} & file.keys():
         return
     named = file["auto_map"] if isinstance(file.get("auto_map"), dict) else {}
     for module in (f"{str(named[key]).rpartition('.')[0]}.py" for key in _MODEL_CLASSES if key in named):

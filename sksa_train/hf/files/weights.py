@@ -57,7 +57,7 @@ def _inside(files: Iterable[object], named_by: str | Path) -> list[str]:
     return names
 
 
-class Weights:
+class StoredTensors:
     """Only headers are read until values are asked for. `entries` has them by the names that the model uses."""
 
     def __init__(self, files: Iterable[Path]) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from sksa_train.families.keys.sparse import MODEL_TYPE
 from sksa_train.families.registry import read_config
+from sksa_train.families.sksa import Sksa
 from sksa_train.hf.files.int8_config import QUANTIZATION_KEY, is_int8
 from sksa_train.model.config import ModelConfig
 
@@ -13,7 +13,7 @@ from sksa_train.model.config import ModelConfig
 class SksaConfig(PreTrainedConfig):
     """`vocab_size` counts the logits, as `generate` expects. In the file it also counts the summary's row."""
 
-    model_type = MODEL_TYPE
+    model_type = Sksa.model_type
     has_no_defaults_at_init = True
     keys_to_ignore_at_inference = ("cache", "past_key_values")
 
@@ -23,7 +23,7 @@ class SksaConfig(PreTrainedConfig):
         if "rope_theta" in keys:
             stated = stated | {"rope_theta": keys.pop("rope_theta")}
         quantization = keys.pop(QUANTIZATION_KEY, None)
-        stored_type = keys.pop("model_type", MODEL_TYPE)
+        stored_type = keys.pop("model_type", Sksa.model_type)
         super().__init__(**keys)
         self._stored_type = stored_type  # a stock one implies values for the keys that its file leaves out
         self._quantization = quantization  # under its own name, transformers would swap the model's int8 layers out

@@ -12,8 +12,10 @@ from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import Decoder
-from sksa_train.model.layers.factory import Embedding, Linear, Parts
-from sksa_train.model.layers.int8 import Int8Parts
+from sksa_train.model.inference import read_batch
+from sksa_train.model.layers.factory import Embedding, Factory, Linear
+from sksa_train.model.layers.int8 import Int8Factory
+from sksa_train.model.roles import declared_roles, named_tensors
 
 # transformers renamed it within version 5.
 CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -45,8 +47,8 @@ class SksaCache(Cache):
 class _StoredDecoder(Decoder):
     """In the files, the summary embedding is the table's last row."""
 
-    def __init__(self, config: ModelConfig, parts: Parts) -> None:
-        super().__init__(config, parts)
+    def __init__(self, config: ModelConfig, factory: Factory) -> None:
+        super().__init__(config, factory)
         if config.has_summaries:
             del self.summary_embedding
             self.embed_tokens = Embedding(config.vocab_size + 1, config.hidden_size)
@@ -80,17 +82,16 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: SksaConfig) -> None:
         super().__init__(config)
         shape = config.model_config()
-        self.model = _StoredDecoder(shape, Int8Parts() if config.has_int8_weights() else Parts())
+        self.model = _StoredDecoder(shape, Int8Factory() if config.has_int8_weights() else Factory())
         self.lm_head = Linear(shape.hidden_size, shape.vocab_size + shape.has_summaries, bias=False)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
-        for name, parameter in module.named_parameters(recurse=False):
-            if name == "meta_pool_position_bias":
-                initialization.zeros_(parameter)
-            elif type(module).__name__.endswith("Norm") and name == "weight":
-                initialization.ones_(parameter)
+        roles, fill = declared_roles(module), {"zeros": initialization.zeros_, "ones": initialization.ones_}
+        for name, tensor in named_tensors(module):
+            if "." not in name and name in roles and roles[name].start in fill:
+                fill[roles[name].start](tensor)
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Module:
         if new_num_tokens not in (None, self.config.vocab_size):
@@ -130,7 +131,7 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
             cache = SksaCache() if use_cache else None
 
         keep = logits_to_keep if isinstance(logits_to_keep, int) else 0
-        hidden, routes = self.model.read(input_ids, attention_mask, cache, keep, return_routes, backend=backend)
+        hidden, routes = read_batch(self.model, input_ids, attention_mask, cache, keep, return_routes, backend=backend)
         if isinstance(logits_to_keep, Tensor):
             hidden = hidden[:, logits_to_keep]
         vocab_size = self.config.vocab_size

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-AUTO_MAP = {"AutoConfig": "configuration_sksa.SksaConfig", "AutoModelForCausalLM": "modeling_sksa.SksaForCausalLM"}
 _WRAPPERS = "hf.remote_code."  # An `auto_map` names these modules, so they keep their own names.
 _PACKAGE = Path(__file__).parents[2]
 _OWN_IMPORT = re.compile(r"^( *)from sksa_train\.([\w.]+) import", re.MULTILINE)

@@ -11,7 +11,7 @@ from transformers import MixtralConfig, Qwen3MoeConfig
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import ConversionOps, MergeModulelist, WeightConverter, WeightRenaming
 
-from sksa_train.families.keys.sparse import PUBLISHED_EXPERTS
+from sksa_train.families.registry import FAMILIES
 from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
 from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 
@@ -27,10 +27,11 @@ class _StackGateAndUp(ConversionOps):
 class _StockInt8(SksaForCausalLM):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        block, projections = PUBLISHED_EXPERTS[cls.config_class.model_type]
-        conversions = [WeightRenaming(f".{block}.", ".mlp.")]
+        naming = FAMILIES[cls.config_class.model_type].namings[0]
+        assert naming.per_expert
+        conversions = [WeightRenaming(f".{stored}.", f".{ours}.") for ours, stored in naming.renamed.items()]
         for suffix in ("_scale", ""):  # the first pattern that matches wins
-            gate, up, down = (f".experts.*.{name}.weight{suffix}" for name in projections)
+            gate, up, down = (f".experts.*.{name}.weight{suffix}" for name in naming.per_expert)
             conversions.append(WeightConverter([gate, up], f".experts.gate_up_proj{suffix}", [_StackGateAndUp()]))
             conversions.append(WeightConverter([down], f".experts.down_proj{suffix}", [MergeModulelist()]))
         register_checkpoint_conversion_mapping(cls.__name__, conversions, overwrite=True)

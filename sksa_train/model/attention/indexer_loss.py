@@ -3,70 +3,78 @@
 import numpy as np
 from torch import Tensor
 
-from sksa_train.model.attention.patterns.routed import candidates_for, dense_visibility, has_choice
+from sksa_train.model.attention.patterns.pattern import dense_visibility
+from sksa_train.model.attention.patterns.routed import candidates_for, has_choice
 from sksa_train.model.attention.route_quality import FEWEST_TO_JUDGE
-from sksa_train.model.config import IndexerConfig
-from sksa_train.model.context import Notes, Pass
-from sksa_train.model.layers.factory import Parts
+from sksa_train.model.context import ForwardContext, LayerState
+from sksa_train.model.layers.tensor_parallel import TensorParallel
+from sksa_train.model.sections import IndexerConfig
 from sksa_train.model.sequence.view import ALL_ROWS, Subset, View
 from sksa_train.ops.attention.function import log_sum_exp
 from sksa_train.ops.kl.function import indexer_kl
 from sksa_train.ops.precomputed import LossWithGradients
 from sksa_train.ops.visibility import Candidates, Indexer, Teacher, Visibility
 
-_STRIPE = 128  # rows; whole tiles keep their neighbours, and short stripes even out the causal cost
+_STRIPE = 128  # Rows. Whole tiles keep their neighbours, and short stripes even out the causal cost.
 
 
-def kl_rows(run: Pass) -> Subset:
+def kl_rows(context: ForwardContext) -> Subset:
     """The text rows that the KL covers: one from each `stride` positions of a document.
 
     Which one depends on the seed, the position and the document's length, and so not on the layout.
     """
-    view, (stride, seed) = run.view, run.kl_sample
+    view, (stride, seed) = context.view, context.kl_sample
 
     def make() -> Subset:
         stretch, place = np.divmod(view.position, stride)
         drawn = (np.random.default_rng(seed).random(stretch.max(initial=0) + 1) * stride).astype(np.int64)
-        length = view.lengths[view.runs.document[view.run]]
+        length = view.lengths[view.segments.document[view.segment]]
         return view.subset(np.flatnonzero(view.is_real & (place == (drawn[stretch] + length) % stride)))
 
-    return ALL_ROWS if stride == 1 else view.cached(run.kl_sample, make)
+    return ALL_ROWS if stride == 1 else view.cached(context.kl_sample, make)
 
 
 def kl_loss(
-    teacher: Teacher | None, indexer: Indexer, own: IndexerConfig, run: Pass, notes: Notes, parts: Parts
+    teacher: Teacher | None,
+    indexer: Indexer,
+    settings: IndexerConfig,
+    context: ForwardContext,
+    state: LayerState,
+    tp: TensorParallel,
 ) -> Tensor:
     """The KL summed over text rows, of which each of the `kl_rows` stands for its stride.
 
     `teacher` and `indexer` hold the queries of those rows. `teacher` has all heads; recompute needs none.
     The head mean comes before max pooling, so tensor-parallel ranks split the rows, not the heads.
     """
-    if notes.kl is None:
+    if state.kl is None:
         assert teacher is not None
-        view, n_rows = run.view, len(indexer.query)
-        mine, in_view = view.cached(("KL rows", run.kl_sample), lambda: _my_rows(view, kl_rows(run), n_rows, parts))
+        view, n_rows = context.view, len(indexer.query)
+        mine, in_view = view.cached(
+            ("KL rows", context.kl_sample), lambda: _my_rows(view, kl_rows(context), n_rows, tp)
+        )
         query = teacher.query[mine.on_device]
         if teacher.lse is None:
             visibility = Visibility(dense_visibility(view).spans[in_view.on_device])
-            lse = log_sum_exp(query, teacher.key, visibility, teacher.scale, run.backend, run.deterministic)
+            lse = log_sum_exp(query, teacher.key, visibility, teacher.scale, context.backend, context.deterministic)
         else:
             lse = teacher.lse[mine.on_device]
-        candidates, routes = candidates_for(view, own).take(*in_view), None
-        skipped = 0 if own.kl_on_sinks else own.sink_blocks
+        candidates, routes = candidates_for(view, settings).take(*in_view), None
+        skipped = 0 if settings.kl_on_sinks else settings.sink_blocks
         if skipped:
             sinks = candidates.counts.clamp(max=skipped)
             candidates = candidates._replace(origin=candidates.origin + sinks, counts=candidates.counts - sinks)
-        if notes.routes is not None and has_choice(view, own):
-            routes = notes.routes[in_view.on_device] - skipped if skipped else notes.routes[in_view.on_device]
+        if state.routes is not None and has_choice(view, settings):
+            routes = state.routes[in_view.on_device] - skipped if skipped else state.routes[in_view.on_device]
         student = Indexer(indexer.query.detach()[mine.on_device], indexer.key, indexer.weight.detach()[mine.on_device])
         loss, (d_query, d_key, d_weight) = indexer_kl(
-            teacher._replace(query=query, lse=lse), student, candidates, routes, run.backend, run.deterministic
+            teacher._replace(query=query, lse=lse), student, candidates, routes, context.backend, context.deterministic
         )
         assert d_query is not None and d_weight is not None
         d_query = _reviving(d_query, d_weight, indexer.key.detach(), candidates, routes)
-        notes.kl = LossWithGradients(loss, (_spread(d_query, mine, n_rows), d_key, _spread(d_weight, mine, n_rows)))
+        state.kl = LossWithGradients(loss, (_spread(d_query, mine, n_rows), d_key, _spread(d_weight, mine, n_rows)))
     # Nothing here saves a tensor, so in warm-up recompute stops before the layer's attention.
-    return parts.sum(notes.kl.attach(*map(parts.enter, indexer))) * run.kl_sample.stride
+    return tp.sum(state.kl.attach(*map(tp.enter, indexer))) * context.kl_sample.stride
 
 
 def _reviving(d_query: Tensor, d_weight: Tensor, key: Tensor, candidates: Candidates, routes: Tensor | None) -> Tensor:
@@ -94,10 +102,10 @@ def _spread(gradient: Tensor | None, rows: Subset, n_rows: int) -> Tensor | None
     return gradient.new_zeros(n_rows, *gradient.shape[1:]).index_copy_(0, rows.on_device, gradient)
 
 
-def _my_rows(view: View, covered: Subset, n_rows: int, parts: Parts) -> tuple[Subset, Subset]:
+def _my_rows(view: View, covered: Subset, n_rows: int, tp: TensorParallel) -> tuple[Subset, Subset]:
     """This tensor-parallel rank's share of the `n_rows` covered rows: counted among those, and among the view's."""
-    if parts.size == 1:
+    if tp.size == 1:
         return ALL_ROWS, covered
-    stripe = max(1, min(_STRIPE, n_rows // parts.size))
-    mine = np.flatnonzero(np.arange(n_rows) // stripe % parts.size == parts.rank)
+    stripe = max(1, min(_STRIPE, n_rows // tp.size))
+    mine = np.flatnonzero(np.arange(n_rows) // stripe % tp.size == tp.rank)
     return view.subset(mine), view.subset(np.arange(view.n_text)[covered.on_host][mine])

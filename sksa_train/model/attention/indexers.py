@@ -1,129 +1,164 @@
-"""The indexers of S-KSA and DSA layers. All that they take from the backbone is detached."""
+"""The indexers of S-KSA and DSA layers, which score earlier blocks for each row.
 
-from typing import NamedTuple
+They are functions of tensors and angles. All that they take from the backbone is detached, and every tensor-parallel
+rank has them whole.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sksa_train.model.attention.rope import Angles, angles_for, rotate
-from sksa_train.model.attention.summaries import chunk_attention
-from sksa_train.model.config import IndexerConfig, ModelConfig
-from sksa_train.model.layers.factory import Linear, Parts
+from sksa_train.model.attention.rope import Angles, Rotary, rotate
+from sksa_train.model.attention.summaries import chunk_attention, split_heads
+from sksa_train.model.layers.factory import Linear
 from sksa_train.model.layers.norms import HeadNorm, RMSNorm
-from sksa_train.model.sequence.view import ALL_ROWS, Subset, View
+from sksa_train.model.layers.tensor_parallel import TensorParallel
+from sksa_train.model.roles import BIAS, GAIN, amend, declare
+from sksa_train.model.sections import DsaConfig, IndexerConfig, SksaConfig
+from sksa_train.model.sequence.streams import OPEN_CHUNK, KeyArray, Stream
+from sksa_train.model.sequence.view import ALL_ROWS, Subset
 from sksa_train.ops.visibility import Indexer
 
+if TYPE_CHECKING:
+    from sksa_train.model.config import ModelConfig
 
-class Backbone(NamedTuple):
+INDEXER_OPEN_CHUNK = OPEN_CHUNK._replace(name="indexer's open chunk")
+
+
+def index_keys(settings: IndexerConfig) -> KeyArray:
+    return KeyArray("index keys", (Stream(settings.block_size),))
+
+
+class IndexerInputs(NamedTuple):
     """What a layer offers its indexer. Heads are this rank's share."""
 
     text: Tensor  # [text rows, E], after the input norm
     summaries: Tensor  # [summary rows, E]
-    text_values: Tensor
-    summary_values: Tensor | None
-    summary_output: Tensor | None  # the summaries' attention, before `o_proj`
+    text_values: Tensor  # [text rows, Hkv, d]
+    summary_values: Tensor | None  # None in a decoding step that ends no chunk
+    summary_output: Tensor | None  # [summary rows, H, d]: the summaries' attention, before `o_proj`
+    in_chunks: Callable[..., Sequence[Tensor]]  # from tensors [text rows, ...] to [summary rows, C, ...]
 
 
-def _merge_weights(raw: Tensor, indexer: IndexerConfig) -> Tensor:
-    return raw.float() * (indexer.heads * indexer.head_dim) ** -0.5
+def _matrix(n_in: int, n_out: int, rows: str, reads_input: bool = True, bias: bool = False) -> nn.Module:
+    return amend(Linear(n_in, n_out, bias), start="xavier", rows=rows, reads_input=reads_input)
 
 
-def _angles(config: ModelConfig, view: View, width: int, unit: int, rows: Subset) -> Angles:
-    return Angles(*(x[rows.on_device] for x in angles_for(view, config.rope, width, unit, scaled=False)))
+class IndexerModule(nn.Module):
+    """`forward` gives the keys of all blocks that end here, and the queries and head weights of some text rows."""
 
+    section: ClassVar[str]  # the field of `ModelConfig` that has its settings
+    stored_as: ClassVar[str]  # its name within the attention block
 
-class SummaryIndexer(nn.Module):
-    """S-KSA's: one key per block, made by the summary of the block's chunk."""
-
-    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+    def __init__(self, config: "ModelConfig", tp: TensorParallel) -> None:
         super().__init__()
-        self.config, self.parts = config, parts
-        own, hidden, bias = config.sksa, config.hidden_size, config.attention_bias
-        width, kv_width = (n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads))
-        self.query_down_proj = Linear(hidden, own.query_rank, bias=False)
-        self.query_up_proj = Linear(own.query_rank, own.heads * own.head_dim, bias=False)
-        self.key_proj = Linear(hidden if own.key_source == "input_summary" else width, own.head_dim, bias=False)
-        self.head_weight_proj = Linear(hidden, own.heads, bias=False)
-        if own.qk_source == "independent":
-            self.chunk_q_proj = Linear(hidden, width, bias)
-            self.chunk_k_proj = Linear(hidden, kv_width, bias)
-            # Whole parts: an indexer is replicated, with all its heads on every rank.
-            self.chunk_q_norm = HeadNorm(config.head_dim, config.rms_norm_eps, Parts())
-            self.chunk_k_norm = HeadNorm(config.head_dim, config.rms_norm_eps, Parts())
-        if own.v_source == "independent":
-            self.chunk_v_proj = Linear(hidden, kv_width, bias)
+        self.config, self.tp = config, tp
+        self.settings: Any = getattr(config, self.section)
+        self.add_weights()
+        amend(self, "indexer")
 
-    def forward(self, backbone: Backbone, view: View, rows: Subset) -> Indexer:
-        """The keys of all blocks, and the queries and weights of these text rows."""
-        own, x = self.config.sksa, backbone.text[rows.on_device]
-        query = self.query_up_proj(self.query_down_proj(x)).unflatten(1, (own.heads, own.head_dim))
-        vectors = self._block_vectors(backbone, view)
+    def add_weights(self) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def key_arrays(cls, config: "ModelConfig") -> tuple[KeyArray, ...]:
+        """What a decode cache holds for it."""
+        return (index_keys(getattr(config, cls.section)),)
+
+    def _head_weights(self, raw: Tensor) -> Tensor:
+        return raw.float() * (self.settings.heads * self.settings.head_dim) ** -0.5
+
+
+class SummaryIndexer(IndexerModule):
+    """S-KSA's has one key per block, which the summary of the block's chunk makes."""
+
+    section, stored_as = "sksa", "sksa_indexer"
+    settings: SksaConfig
+
+    def add_weights(self) -> None:
+        config, settings = self.config, self.settings
+        hidden, bias, from_input = config.hidden_size, config.attention_bias, settings.key_source == "input_summary"
+        width, kv_width = (n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads))
+        self.query_down_proj = _matrix(hidden, settings.query_rank, "queries")
+        self.query_up_proj = _matrix(settings.query_rank, settings.heads * settings.head_dim, "queries", False)
+        self.key_proj = _matrix(hidden if from_input else width, settings.head_dim, "blocks", from_input)
+        self.head_weight_proj = _matrix(hidden, settings.heads, "queries")
+        if settings.qk_source == "independent":
+            self.chunk_q_proj = _matrix(hidden, width, "summaries", bias=bias)
+            self.chunk_k_proj = _matrix(hidden, kv_width, "text", bias=bias)
+            self.chunk_q_norm = HeadNorm(config.head_dim, config.rms_norm_eps, TensorParallel())
+            self.chunk_k_norm = HeadNorm(config.head_dim, config.rms_norm_eps, TensorParallel())
+        if settings.v_source == "independent":
+            self.chunk_v_proj = _matrix(hidden, kv_width, "text", bias=bias)
+
+    @classmethod
+    def key_arrays(cls, config: "ModelConfig") -> tuple[KeyArray, ...]:
+        return (*super().key_arrays(config), *[INDEXER_OPEN_CHUNK] * (config.sksa.qk_source == "independent"))
+
+    def forward(self, inputs: IndexerInputs, rotary: Rotary, rows: Subset) -> Indexer:
+        settings, x = self.settings, inputs.text[rows.on_device]
+        query = split_heads(self.query_up_proj(self.query_down_proj(x)), settings.head_dim)
+        vectors = self._block_vectors(inputs, rotary)
         if vectors is None:
             key = query[:0, 0]
         else:
-            key = self._rotate(self.key_proj(vectors.flatten(1))[:, None], view, own.block_size)[:, 0]
-        return Indexer(self._rotate(query, view, 1, rows), key, _merge_weights(self.head_weight_proj(x), own))
+            angles = rotary.index_angles(settings.rope_dim, settings.block_size, ALL_ROWS)
+            key = self._rotate_last(self.key_proj(vectors.flatten(1))[:, None], angles)[:, 0]
+        query = self._rotate_last(query, rotary.index_angles(settings.rope_dim, 1, rows))
+        return Indexer(query, key, self._head_weights(self.head_weight_proj(x)))
 
-    def _rotate(self, x: Tensor, view: View, unit: int, rows: Subset = ALL_ROWS) -> Tensor:
-        if not (width := self.config.sksa.rope_dim):
+    def _rotate_last(self, x: Tensor, angles: Angles | None) -> Tensor:
+        if angles is None:
             return x
-        kept, turned = x.split([x.shape[-1] - width, width], -1)
-        return torch.cat([kept, rotate(turned, _angles(self.config, view, width, unit, rows))], -1)
+        kept, turned = x.split([x.shape[-1] - self.settings.rope_dim, self.settings.rope_dim], -1)
+        return torch.cat([kept, rotate(turned, angles)], -1)
 
-    def _block_vectors(self, backbone: Backbone, view: View) -> Tensor | None:
-        """None in a decoding step that ends no chunk."""
-        own, config = self.config.sksa, self.config
-        if own.qk_source == "backbone":
-            if backbone.summary_output is None:
+    def _block_vectors(self, inputs: IndexerInputs, rotary: Rotary) -> Tensor | None:
+        """What `key_proj` reads, per block. A decoding step that ends no chunk has none."""
+        settings, dim, chunk = self.settings, self.config.head_dim, self.config.chunk_size
+        if settings.qk_source == "backbone":
+            if inputs.summary_output is None:
                 return None
-            from_input = own.key_source == "input_summary"
-            return backbone.summaries if from_input else self.parts.gather(backbone.summary_output, 1)
-
-        def heads(x: Tensor) -> Tensor:
-            return x.unflatten(1, (x.shape[1] // config.head_dim, config.head_dim))
+            from_input = settings.key_source == "input_summary"
+            return inputs.summaries if from_input else self.tp.gather(inputs.summary_output, 1)
 
         def key_and_value(x: Tensor, backbone_values: Tensor, unit: int) -> tuple[Tensor, Tensor]:
-            key = self.chunk_k_norm(heads(self.chunk_k_proj(x)), angles_for(view, config.rope, config.head_dim, unit))
-            if own.v_source == "backbone":
-                return key, self.parts.gather(backbone_values, 1)
-            return key, heads(self.chunk_v_proj(x))
+            key = self.chunk_k_norm(split_heads(self.chunk_k_proj(x), dim), rotary.angles(unit))
+            if settings.v_source == "backbone":
+                return key, self.tp.gather(backbone_values, 1)
+            return key, split_heads(self.chunk_v_proj(x), dim)
 
-        chunks = view.chunks(*key_and_value(backbone.text, backbone.text_values, 1))
-        if backbone.summary_values is None:
+        chunks = inputs.in_chunks(*key_and_value(inputs.text, inputs.text_values, 1))
+        if inputs.summary_values is None:
             return None
-        chunk, (keys, values) = config.chunk_size, chunks
-        angles = angles_for(view, config.rope, config.head_dim, chunk)
-        query = self.chunk_q_norm(heads(self.chunk_q_proj(backbone.summaries)), angles)
-        with_summary = own.include_summary and own.block_size == chunk
-        itself = key_and_value(backbone.summaries, backbone.summary_values, chunk) if with_summary else None
-        return chunk_attention(query, keys, values, own.block_size, itself)
+        query = self.chunk_q_norm(split_heads(self.chunk_q_proj(inputs.summaries), dim), rotary.angles(chunk))
+        with_summary = settings.include_summary and settings.block_size == chunk
+        itself = key_and_value(inputs.summaries, inputs.summary_values, chunk) if with_summary else None
+        return chunk_attention(query, chunks[0], chunks[1], settings.block_size, dim**-0.5, itself)
 
 
-class TokenIndexer(nn.Module):
-    """DSA's: one key per token. Without MLA there is no query latent to borrow, so it has its own."""
+class TokenIndexer(IndexerModule):
+    """DSA's has one key per token. Without MLA there is no query latent to borrow, so it has its own."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config = config
-        own, hidden = config.dsa, config.hidden_size
-        self.wq_a = Linear(hidden, own.query_rank, bias=False)
-        self.q_norm = RMSNorm(own.query_rank, config.rms_norm_eps)
-        self.wq_b = Linear(own.query_rank, own.heads * own.head_dim, bias=False)
-        self.wk = Linear(hidden, own.head_dim, bias=False)
-        self.k_norm = nn.LayerNorm(own.head_dim, eps=1e-6)
-        self.weights_proj = Linear(hidden, own.heads, bias=False)
+    section, stored_as = "dsa", "indexer"
+    settings: DsaConfig
 
-    def forward(self, backbone: Backbone, view: View, rows: Subset) -> Indexer:
-        """The keys of all text rows, and the queries and weights of these."""
-        own, x = self.config.dsa, backbone.text[rows.on_device]
-        query = self.wq_b(self.q_norm(self.wq_a(x))).unflatten(1, (own.heads, own.head_dim))
-        key = self.k_norm(self.wk(backbone.text))[:, None]
-        weight = _merge_weights(self.weights_proj(x), own)
-        return Indexer(self._rotate(query, view, rows), self._rotate(key, view, ALL_ROWS)[:, 0], weight)
+    def add_weights(self) -> None:
+        settings, hidden = self.settings, self.config.hidden_size
+        self.wq_a = _matrix(hidden, settings.query_rank, "queries")
+        self.q_norm = RMSNorm(settings.query_rank, self.config.rms_norm_eps)
+        self.wq_b = _matrix(settings.query_rank, settings.heads * settings.head_dim, "queries", False)
+        self.wk = _matrix(hidden, settings.head_dim, "text")
+        self.k_norm = declare(nn.LayerNorm(settings.head_dim, eps=1e-6), weight=GAIN, bias=BIAS)
+        self.weights_proj = _matrix(hidden, settings.heads, "queries")
 
-    def _rotate(self, x: Tensor, view: View, rows: Subset) -> Tensor:
-        if not (width := self.config.dsa.rope_dim):
-            return x
-        turned, kept = x.split([width, x.shape[-1] - width], -1)
-        angles = _angles(self.config, view, width, 1, rows)
-        return torch.cat([rotate(turned, angles, self.config.dsa.rope_interleaved), kept], -1)
+    def forward(self, inputs: IndexerInputs, rotary: Rotary, rows: Subset) -> Indexer:
+        settings, x = self.settings, inputs.text[rows.on_device]
+        query = split_heads(self.wq_b(self.q_norm(self.wq_a(x))), settings.head_dim)
+        key = self.k_norm(self.wk(inputs.text))[:, None]
+        weight = self._head_weights(self.weights_proj(x))
+        query = rotate(query, rotary.index_angles(settings.rope_dim, 1, rows), settings.rope_interleaved)
+        key = rotate(key, rotary.index_angles(settings.rope_dim, 1, ALL_ROWS), settings.rope_interleaved)
+        return Indexer(query, key[:, 0], weight)

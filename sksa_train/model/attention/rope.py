@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sksa_train.model.config import RopeConfig
-from sksa_train.model.sequence.view import View
+from sksa_train.model.sections import RopeConfig
+from sksa_train.model.sequence.view import Subset, View
 
 
 class Angles(NamedTuple):
@@ -43,20 +43,43 @@ def attention_factor(rope: RopeConfig) -> float:
     return 1 + 0.1 * math.log(rope.factor) if rope.attention_factor is None else rope.attention_factor
 
 
-def angles_for(view: View, rope: RopeConfig, width: int, unit: int = 1, scaled: bool = True) -> Angles:
-    """For the items of `unit` tokens that the view produces, each at its last token's position."""
+class Rotary(NamedTuple):
+    """One layer's RoPE at the positions of a view's rows. An item of `unit` tokens has its last token's position."""
 
-    def make() -> Angles:
-        per_position = view.tensor(frequencies(rope, width).numpy(), torch.float32)
-        angle = view.tensor(view.last_positions(unit), torch.float32)[:, None, None] * per_position
-        factor = attention_factor(rope) if scaled else 1.0
-        return Angles(angle.cos() * factor, angle.sin() * factor)
+    view: View
+    rope: RopeConfig
+    head_dim: int
 
-    return view.cached(("angles", rope, width, unit, scaled), make)
+    def angles(self, unit: int = 1) -> Angles | None:
+        """For attention heads."""
+        return self._angles(self.head_dim, unit, scaled=True)
+
+    def index_angles(self, width: int, unit: int, rows: Subset) -> Angles | None:
+        """For `width` dimensions of an indexer's heads, in some of the items. They get no attention factor."""
+        angles = self._angles(width, unit, scaled=False)
+        return angles and Angles(*(x[rows.on_device] for x in angles))
+
+    def _angles(self, width: int, unit: int, scaled: bool) -> Angles | None:
+        view, rope = self.view, self.rope
+        if not width:
+            return None
+
+        def make() -> Angles:
+            per_position = view.tensor(frequencies(rope, width).numpy(), torch.float32)
+            angle = view.tensor(view.last_positions(unit), torch.float32)[:, None, None] * per_position
+            factor = attention_factor(rope) if scaled else 1.0
+            return Angles(angle.cos() * factor, angle.sin() * factor)
+
+        return view.cached(("angles", rope, width, unit, scaled), make)
 
 
-def rotate(x: Tensor, angles: Angles, interleaved: bool = False) -> Tensor:
-    """Turn the pairs (i, i + width / 2) of x [rows, heads, width], or else (2i, 2i + 1)."""
+def rotate(x: Tensor, angles: Angles | None, interleaved: bool = False) -> Tensor:
+    """Turn the first `width` dimensions of x [rows, heads, d] in pairs (i, i + width / 2), or else (2i, 2i + 1)."""
+    if angles is None:
+        return x
+    if (width := 2 * angles.cos.shape[-1]) < x.shape[-1]:
+        first, rest = x.split([width, x.shape[-1] - width], -1)
+        return torch.cat([rotate(first, angles, interleaved), rest], -1)
     a, b = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
     turned = (torch.addcmul(a * angles.cos, b, angles.sin, value=-1), torch.addcmul(b * angles.cos, a, angles.sin))
     return (torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)).to(x.dtype)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from sksa_train.model.attention.patterns.routed import candidate_counts
-from sksa_train.model.config import IndexerConfig
-from sksa_train.model.sequence.view import ALL_TEXT, Stream, View
+from sksa_train.model.sections import IndexerConfig
+from sksa_train.model.sequence.streams import ALL_TEXT, Stream
+from sksa_train.model.sequence.view import View
 from sksa_train.ops.plan.gathering import gather
 from sksa_train.ops.plan.tiles import scratch_elements, tile_batches, tile_members, tiles_within
 from sksa_train.ops.visibility import Indexer, Teacher
@@ -49,37 +50,43 @@ class _Tiles(NamedTuple):
     hidden: Tensor  # the sinks, and the blocks that are no candidates
 
 
-def _sampled_scores(indexer: Indexer, own: IndexerConfig, view: View, fewest: int, per_key: int) -> Iterator[_Tiles]:
+def _sampled_scores(
+    indexer: Indexer, settings: IndexerConfig, view: View, fewest: int, per_key: int
+) -> Iterator[_Tiles]:
     """Of rows with `fewest` candidates or more. Which are sampled depends on neither packing nor sharding.
 
     `per_key` is the scratch that the caller needs for a tile and one text key.
     """
-    strides = (view.lengths[view.runs.document] // _SAMPLED_PER_DOCUMENT | 1)[view.run]
-    has_enough = candidate_counts(view.position, own) >= fewest
+    strides = (view.lengths[view.segments.document] // _SAMPLED_PER_DOCUMENT | 1)[view.segment]
+    has_enough = candidate_counts(view.position, settings) >= fewest
     sampled = np.flatnonzero(view.is_real & has_enough & (view.position % strides == 0))
-    edges = tiles_within(view.run[sampled], _TILE)
+    edges = tiles_within(view.segment[sampled], _TILE)
     per_key = max(per_key, _TILE * indexer.query.shape[1], indexer.key.shape[1])
     n_keys = view.position[sampled[edges[1:] - 1]] + 1
     for part in tile_batches(n_keys.tolist(), scratch_elements(view.device) // per_key):
         members, is_real = tile_members(edges, part)
         rows = sampled[members]
-        counts = candidate_counts(view.position[rows], own)
+        counts = candidate_counts(view.position[rows], settings)
         block = torch.arange(counts.max(), device=view.device)
-        hidden = (block < own.sink_blocks) | (block >= view.tensor(counts)[..., None])
+        hidden = (block < settings.sink_blocks) | (block >= view.tensor(counts)[..., None])
         at = view.tensor(rows, torch.int64)
-        key = _first_items(indexer.key, Stream(own.block_size), view, rows, counts[:, -1])
+        key = _first_items(indexer.key, Stream(settings.block_size), view, rows, counts[:, -1])
         heads = torch.einsum("ntje,nse->ntjs", indexer.query[at].float(), key).relu_()
         scores = (indexer.weight[at][..., None] * heads).sum(2).masked_fill_(hidden, -torch.inf)
         yield _Tiles(rows, view.tensor(strides[rows] * is_real), scores, hidden)
 
 
 @torch.no_grad()
-def route_quality(teacher: Teacher, indexer: Indexer, own: IndexerConfig, view: View) -> Tensor:
+def route_quality(teacher: Teacher, indexer: Indexer, settings: IndexerConfig, view: View) -> Tensor:
     """`RouteQuality` as a tensor. A sampled row stands for its stride."""
-    total, n_chosen = indexer.weight.new_zeros(len(RouteQuality._fields)), own.top_k - own.sink_blocks
+    total, n_chosen = indexer.weight.new_zeros(len(RouteQuality._fields)), settings.top_k - settings.sink_blocks
     per_key = max(teacher.key.shape[1:].numel(), _TILE * teacher.query.shape[1])
-    for rows, strides, scores, hidden in _sampled_scores(indexer, own, view, own.top_k, per_key) if n_chosen else ():
-        mass = _pooled_attention(teacher, own.block_size, view, rows)[..., : hidden.shape[-1]].masked_fill_(hidden, 0)
+    for rows, strides, scores, hidden in (
+        _sampled_scores(indexer, settings, view, settings.top_k, per_key) if n_chosen else ()
+    ):
+        mass = _pooled_attention(teacher, settings.block_size, view, rows)[..., : hidden.shape[-1]].masked_fill_(
+            hidden, 0
+        )
         mass /= mass.sum(-1, keepdim=True).clamp(min=1e-30)
         selected, best = (_top_mask(x, n_chosen) for x in (scores, mass.masked_fill(hidden, -torch.inf)))
         hits = (selected * best).sum(-1) / n_chosen
@@ -89,11 +96,11 @@ def route_quality(teacher: Teacher, indexer: Indexer, own: IndexerConfig, view: 
 
 
 @torch.no_grad()
-def count_ties(indexer: Indexer, own: IndexerConfig, view: View) -> Tensor:
+def count_ties(indexer: Indexer, settings: IndexerConfig, view: View) -> Tensor:
     """`Ties` as a tensor. It needs no row to exceed the budget, since an indexer can die on shorter text too."""
-    total, selects = indexer.weight.new_zeros(len(Ties._fields)), own.top_k > own.sink_blocks
-    fewest = own.sink_blocks + FEWEST_TO_JUDGE
-    for _, strides, scores, hidden in _sampled_scores(indexer, own, view, fewest, 0) if selects else ():
+    total, selects = indexer.weight.new_zeros(len(Ties._fields)), settings.top_k > settings.sink_blocks
+    fewest = settings.sink_blocks + FEWEST_TO_JUDGE
+    for _, strides, scores, hidden in _sampled_scores(indexer, settings, view, fewest, 0) if selects else ():
         # Nothing is below a NaN, so scores that are not numbers count as tied.
         n_below_best = ((scores < scores.amax(-1, keepdim=True)) & ~hidden).sum(-1)
         is_tied = n_below_best <= (1 - _TIED_SHARE) * (~hidden).sum(-1)
@@ -103,7 +110,7 @@ def count_ties(indexer: Indexer, own: IndexerConfig, view: View) -> Tensor:
 
 def _first_items(items: Tensor, stream: Stream, view: View, rows: np.ndarray, counts: np.ndarray) -> Tensor:
     """In fp32, the first `counts` items of each tile's document, filled up with the last of them."""
-    origin = view.reach(stream).origins[view.run[rows[:, 0]]]
+    origin = view.reach(stream).origins[view.segment[rows[:, 0]]]
     index = torch.arange(counts.max(), device=view.device).minimum(view.tensor(counts - 1)[:, None])
     return gather(items, view.tensor(origin)[:, None] + index).float()
 

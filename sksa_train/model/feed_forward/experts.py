@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sksa_train.model.context import Notes
+from sksa_train.model.context import LayerState
 from sksa_train.ops.experts.grouped import Dispatch, grouped_linear
 from sksa_train.ops.runtime.fusion import fused, is_fusing
 
@@ -45,11 +45,11 @@ class Experts(nn.Module):
         self.gate_up_proj = nn.Parameter(torch.empty(count, 2, intermediate_size, hidden_size))
         self.down_proj = nn.Parameter(torch.empty(count, hidden_size, intermediate_size))
 
-    def forward(self, x: Tensor, weights: Tensor, notes: Notes) -> Tensor:
-        """Per row, the sum of its `notes.experts`' outputs with fp32 `weights` [rows, top_k]."""
-        assert notes.experts is not None
-        notes.dispatch = notes.dispatch or Dispatch(notes.experts, self.count)
-        return self.mix(x, weights, notes.dispatch)
+    def forward(self, x: Tensor, weights: Tensor, state: LayerState) -> Tensor:
+        """Each row's sum over its `state.experts` of their outputs, times the fp32 `weights` [rows, top_k]."""
+        assert state.experts is not None
+        state.dispatch = state.dispatch or Dispatch(state.experts, self.count)
+        return self.mix(x, weights, state.dispatch)
 
     def mix(self, x: Tensor, weights: Tensor, dispatch: Dispatch) -> Tensor:
         gate_and_up = grouped_linear(dispatch.expand(x), self.gate_up_proj, dispatch.ends)

@@ -3,18 +3,20 @@
 from torch import Tensor, nn
 
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.context import Losses, Notes, Pass
-from sksa_train.model.layers.factory import Operand, Parts
+from sksa_train.model.context import ForwardContext, LayerState, Losses
+from sksa_train.model.layers.arithmetic import Operand
+from sksa_train.model.layers.factory import Factory
+from sksa_train.model.roles import amend
 
 
 class MLP(nn.Module):
-    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+    def __init__(self, config: ModelConfig, factory: Factory) -> None:
         super().__init__()
-        self.parts = parts
-        self.gate_proj = parts.column(config.hidden_size, config.intermediate_size, config.mlp_bias)
-        self.up_proj = parts.column(config.hidden_size, config.intermediate_size, config.mlp_bias)
-        self.down_proj = parts.row(config.intermediate_size, config.hidden_size, config.mlp_bias)
+        self.tp, self.arithmetic = factory.tp, factory.arithmetic
+        hidden, width, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        self.gate_proj, self.up_proj = (amend(factory.column(hidden, width, bias), reads_input=True) for _ in range(2))
+        self.down_proj = factory.row(width, hidden, bias)
 
-    def forward(self, x: Operand, run: Pass, notes: Notes, losses: Losses) -> Tensor:
-        x = self.parts.enter(x)
-        return self.down_proj(self.parts.swiglu(self.gate_proj(x), self.up_proj(x), run.backend))
+    def forward(self, x: Operand, context: ForwardContext, state: LayerState, losses: Losses) -> Tensor:
+        x = self.tp.enter(x)
+        return self.down_proj(self.arithmetic.swiglu(self.gate_proj(x), self.up_proj(x), context.backend))

@@ -1,23 +1,27 @@
-"""The layers that a model is built from. These are whole and in floating point.
+"""The factory that makes a model's layers. This one makes whole layers in floating point.
 
-Training hands in tensor-parallel ones, and a quantised export int8 ones.
+Training hands the model a factory of tensor-parallel layers, and a quantised export one of int8 layers.
 """
 
-from typing import Any
+from dataclasses import replace
 
 from torch import Tensor, nn
 
 from sksa_train.model.feed_forward.experts import Experts
+from sksa_train.model.layers.arithmetic import Arithmetic
+from sksa_train.model.layers.tensor_parallel import TensorParallel
+from sksa_train.model.roles import BIAS, Role, declare
 from sksa_train.ops.matmul import linear
-from sksa_train.ops.rows import add_and_norm, swiglu, top_experts
 
-# Rows as `column`, `row` and `experts` layers read them, which can be sliced. Here a plain tensor.
-Operand = Any
+TABLE = Role("embedding", split_dim=0)
 
 
 class Linear(nn.Linear):
+    """Used directly, it is whole on every rank and never quantised."""
+
     def reset_parameters(self) -> None:
-        """Weights are always filled in afterwards, by name."""
+        """Values are filled in later, from a source or as these roles say."""
+        declare(self, weight=Role("matrix"), bias=BIAS)
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
@@ -25,66 +29,43 @@ class Linear(nn.Linear):
 
 class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
-        """Weights are always filled in afterwards, by name."""
+        """Values are filled in later, from a source or as this role says."""
+        declare(self, weight=TABLE)
 
 
-class Parts:
-    """Heads, MLP columns and the vocabulary are split over `size` ranks, here one."""
+class Factory:
+    """The public methods declare how a layer is split. A subclass overrides the `new_` methods, which build it."""
 
-    size = 1
-    rank = 0
+    tp = TensorParallel()
+    arithmetic = Arithmetic()
 
-    def column(self, n_in: int, n_out: int, bias: bool = False) -> nn.Module:
-        """Outputs are split. The input must have passed through `enter`."""
-        return Linear(n_in, n_out, bias)
+    def column(self, n_in: int, n_out: int, bias: bool = False, quantized: bool = True) -> nn.Module:
+        """Its outputs are split, and its input must have passed `tp.enter`. If `quantized`, that is an `Operand`."""
+        weight = Role("matrix", split_dim=0, quantized=quantized)
+        return declare(self.new_column(n_in, n_out, bias, quantized), weight=weight, bias=replace(BIAS, split_dim=0))
 
     def row(self, n_in: int, n_out: int, bias: bool = False) -> nn.Module:
-        """Inputs are split, and every rank gets the whole output."""
-        return Linear(n_in, n_out, bias)
-
-    def scorer(self, n_in: int, n_out: int) -> nn.Module:
-        """A `column` that is never quantised, and so reads a tensor."""
-        return self.column(n_in, n_out)
+        """Its input, an `Operand`, is split, and every rank gets the whole output."""
+        return declare(self.new_row(n_in, n_out, bias), weight=Role("matrix", split_dim=1, quantized=True), bias=BIAS)
 
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
-        """Its `weight` holds this rank's rows, the last ranks' padded to the same number."""
-        return Embedding(vocab_size, width)
+        """Its `weight` holds this rank's rows. The last ranks' are padded to the same number."""
+        return declare(self.new_embedding(vocab_size, width), weight=TABLE)
 
     def experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
-        """Each expert's columns are split. Inputs must have passed through `enter`, and the output needs `sum`."""
+        """Each expert's columns are split. Inputs must have passed `tp.enter`, and the output needs `tp.sum`."""
+        down = Role("matrix", split_dim=2, per_expert=True, quantized=True)
+        experts = self.new_experts(count, hidden_size, intermediate_size)
+        return declare(experts, gate_up_proj=replace(down, reads_input=True), down_proj=down)
+
+    def new_column(self, n_in: int, n_out: int, bias: bool, quantized: bool) -> nn.Module:
+        return Linear(n_in, n_out, bias)
+
+    def new_row(self, n_in: int, n_out: int, bias: bool) -> nn.Module:
+        return Linear(n_in, n_out, bias)
+
+    def new_embedding(self, vocab_size: int, width: int) -> nn.Module:
+        return Embedding(vocab_size, width)
+
+    def new_experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
         return Experts(count, hidden_size, intermediate_size)
-
-    def operand(self, x: Tensor, backend: str) -> Operand:
-        return x
-
-    def norm(
-        self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, backend: str
-    ) -> tuple[Tensor, Operand]:
-        """x + update, and its RMSNorm."""
-        return add_and_norm(x, update, weight, eps)
-
-    def unrounded(self, x: Operand) -> Tensor:
-        """A result of `norm`, for the readers that are never quantised."""
-        return x
-
-    def swiglu(self, gate: Tensor, up: Tensor, backend: str) -> Operand:
-        return swiglu(gate, up)
-
-    def top_experts(self, probabilities: Tensor, top_k: int, backend: str) -> Tensor:
-        return top_experts(probabilities, top_k)
-
-    def split(self, parameter: nn.Parameter, dim: int) -> nn.Parameter:
-        """Declare that a parameter is this rank's slice along `dim`."""
-        return parameter
-
-    def enter(self, x: Tensor) -> Tensor:
-        """A value that all ranks share goes into split work: its gradient is summed over them."""
-        return x
-
-    def sum(self, x: Tensor) -> Tensor:
-        """Split work's partial results become one shared value."""
-        return x
-
-    def gather(self, x: Tensor, dim: int) -> Tensor:
-        """All ranks' slices, joined along `dim` and detached."""
-        return x.detach()

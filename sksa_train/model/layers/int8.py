@@ -1,4 +1,4 @@
-"""The parts of a W8A8 model: projections and experts multiply in int8, and all else stays in floating point."""
+"""The layers of a W8A8 model: projections and experts multiply in int8, and all else stays in floating point."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,9 +7,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from sksa_train.model.context import Notes
-from sksa_train.model.layers.factory import Linear, Operand, Parts
+from sksa_train.model.context import LayerState
+from sksa_train.model.layers.arithmetic import Arithmetic, Operand
+from sksa_train.model.layers.factory import Factory, Linear
+from sksa_train.model.roles import Role, declare
 from sksa_train.ops.int8.function import Int8Kernels, Rounded, int8_kernels_for
+
+_SCALE = Role("scale", "ones")
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Int8Linear(_Int8Module):
         super().__init__()
         self.weight, self.weight_scale = _weight_and_scale(n_out, n_in)
         self.bias = nn.Parameter(torch.empty(n_out), requires_grad=False) if bias else None
+        declare(self, weight_scale=_SCALE)
 
     @torch.no_grad()
     def forward(self, x: Int8Rows) -> Tensor:
@@ -58,15 +63,16 @@ class Int8Experts(_Int8Module):
         super().__init__()
         self.gate_up_proj, self.gate_up_proj_scale = _weight_and_scale(count, 2, intermediate_size, hidden_size)
         self.down_proj, self.down_proj_scale = _weight_and_scale(count, hidden_size, intermediate_size)
+        declare(self, gate_up_proj_scale=_SCALE, down_proj_scale=_SCALE)
 
     def stacked(self) -> tuple[Rounded, Rounded]:
-        """[E, 2 I, H] and [E, H, I]."""
+        """The gate and up projections as [E, 2 I, H], and the down projection as [E, H, I]."""
         gate_up = self.gate_up_proj.flatten(1, 2), self.gate_up_proj_scale.flatten(1, 2)
         return gate_up, (self.down_proj, self.down_proj_scale)
 
     @torch.no_grad()
-    def forward(self, x: Int8Rows, weights: Tensor, notes: Notes) -> Tensor:
-        return x.kernels.mix_experts(x.rounded, notes.experts, weights, *self.stacked(), x.dtype)
+    def forward(self, x: Int8Rows, weights: Tensor, state: LayerState) -> Tensor:
+        return x.kernels.mix_experts(x.rounded, state.experts, weights, *self.stacked(), x.dtype)
 
 
 class _RefuseBackward(torch.autograd.Function):
@@ -81,29 +87,16 @@ class _RefuseBackward(torch.autograd.Function):
         raise RuntimeError("an int8 model has no gradients; train the floating-point model, then export it again")
 
 
-class Int8Parts(Parts):
-    def column(self, n_in: int, n_out: int, bias: bool = False) -> nn.Module:
-        return Int8Linear(n_in, n_out, bias)
-
-    row = column
-
-    def scorer(self, n_in: int, n_out: int) -> nn.Module:
-        return Linear(n_in, n_out, bias=False)
-
-    def experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
-        return Int8Experts(count, hidden_size, intermediate_size)
-
+class Int8Arithmetic(Arithmetic):
     def operand(self, x: Tensor, backend: str) -> Operand:
         kernels = int8_kernels_for(backend, x)
         return Int8Rows(kernels.quantize_rows(x), x.dtype, kernels)
 
-    def norm(
-        self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, backend: str
-    ) -> tuple[Tensor, Operand]:
+    def norm(self, x: Tensor, update: Tensor | None, gain: Tensor, eps: float, backend: str) -> tuple[Tensor, Operand]:
         kernels = int8_kernels_for(backend, x)
-        total, normed, rounded = kernels.norm_and_quantize(x.detach(), update, weight.detach(), eps)
+        total, normed, rounded = kernels.norm_and_quantize(x.detach(), update, gain.detach(), eps)
         if torch.is_grad_enabled():
-            total = _RefuseBackward.apply(total, x, weight)
+            total = _RefuseBackward.apply(total, x, gain)
         return total, Int8Rows(rounded, x.dtype, kernels, normed)
 
     def swiglu(self, gate: Tensor, up: Tensor, backend: str) -> Operand:
@@ -115,3 +108,16 @@ class Int8Parts(Parts):
 
     def top_experts(self, probabilities: Tensor, top_k: int, backend: str) -> Tensor:
         return int8_kernels_for(backend, probabilities).top_experts(probabilities, top_k)
+
+
+class Int8Factory(Factory):
+    arithmetic = Int8Arithmetic()
+
+    def new_column(self, n_in: int, n_out: int, bias: bool, quantized: bool) -> nn.Module:
+        return (Int8Linear if quantized else Linear)(n_in, n_out, bias)
+
+    def new_row(self, n_in: int, n_out: int, bias: bool) -> nn.Module:
+        return Int8Linear(n_in, n_out, bias)
+
+    def new_experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
+        return Int8Experts(count, hidden_size, intermediate_size)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sksa_train.model.sequence.view import Runs, Stream, starts_of
+from sksa_train.model.sequence.streams import Segments, Stream, starts_of
 
 
 class Store:
@@ -48,7 +48,7 @@ class Store:
     ) -> None:
         in_place = capacities == self.capacities and first.shape == self.first.shape
         begin = np.where(first == self.first, np.maximum(first, shared // self.units), first) if in_place else first
-        region, item = Runs(np.arange(first.size), begin.ravel(), (lengths // self.units).ravel()).items(1)
+        region, item = Segments(np.arange(first.size), begin.ravel(), (lengths // self.units).ravel()).items(1)
         old = self.origins[:, source].ravel()[region] + item
         self.capacities, self.first = capacities, first
         self.origins = np.arange(len(source)) * sum(capacities) + starts_of(np.array(capacities))[:, None] - first

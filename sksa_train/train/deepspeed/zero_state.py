@@ -15,8 +15,7 @@ from torch import Tensor
 
 from sksa_train.checkpoint.pieces import Piece, flat_pieces
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.tensors import is_expert, parameter_shapes
-from sksa_train.parallel.layers import split_dim
+from sksa_train.model.tensors import tensor_specs
 from sksa_train.parallel.mesh import Mesh
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -45,9 +44,11 @@ class _Share(NamedTuple):
 
 class ZeroState:
     def __init__(self, zero: Any, lm: CausalLM, mesh: Mesh) -> None:
-        self.zero, self.mesh, self.shapes = zero, mesh, parameter_shapes(lm.config)
+        self.zero, self.mesh, self.specs = zero, mesh, tensor_specs(lm.config)
         self._create_adam_state()
         self.shares = [self._share_of(name, parameter) for name, parameter in lm.named_parameters()]
+        # ZeRO does not know buffers. Every replica holds them whole, and they have no master and no moments.
+        self.buffers = [_Share(name, buffer, 0, buffer.view(-1), {}) for name, buffer in lm.named_buffers()]
 
     def _create_adam_state(self) -> None:
         """Adam would make it on the first update, too late to load into."""
@@ -59,7 +60,7 @@ class ZeroState:
             self.zero._lazy_init_hp_params_optimizer_state()
 
     def _replicas(self, name: str) -> Any:
-        return self.mesh.expert_replicas if is_expert(name) else self.mesh.replicas
+        return self.mesh.expert_replicas if self.specs[name].role.per_expert else self.mesh.replicas
 
     def _share_of(self, name: str, parameter: Any) -> _Share:
         replicas, partitioned = self._replicas(name), hasattr(parameter, "ds_id")
@@ -77,25 +78,25 @@ class ZeroState:
         return _Share(name, parameter, fragment.lp_fragment_address.start, fragment.hp_fragment.detach(), moments)
 
     def _pieces(self, share: _Share, name: str, flat: Tensor) -> Iterator[Piece]:
-        shape, dim = getattr(share.parameter, "ds_shape", share.parameter.shape), split_dim(share.parameter)
-        offset = [size * self.mesh.tp.rank() * (axis == dim) for axis, size in enumerate(shape)]
-        if is_expert(share.name):
+        shape, spec = getattr(share.parameter, "ds_shape", share.parameter.shape), self.specs[share.name]
+        offset = [size * self.mesh.tp.rank() * (axis == spec.role.split_dim) for axis, size in enumerate(shape)]
+        if spec.role.per_expert:
             offset[0] = shape[0] * self.mesh.ep.rank()
-        return flat_pieces(name, self.shapes[share.name], shape, offset, share.start, flat)
+        return flat_pieces(name, spec.shape, shape, offset, share.start, flat)
 
     def _moment_pieces(self, share: _Share) -> Iterator[Piece]:
         for key, flat in share.moments.items():
             yield from self._pieces(share, f"adam.{key}.{share.name}", flat)
 
     def pieces_to_save(self) -> Iterator[Piece]:
-        for share in self.shares:
-            if self.mesh.tp.rank() == 0 or split_dim(share.parameter) is not None:
+        for share in (*self.shares, *(x for x in self.buffers if self._replicas(x.name).rank() == 0)):
+            if self.mesh.tp.rank() == 0 or self.specs[share.name].role.split_dim is not None:
                 yield from self._pieces(share, share.name, share.master)
                 yield from self._moment_pieces(share)
 
     @torch.no_grad()
     def load_weights(self, fill: Fill) -> None:
-        fill([piece for share in self.shares for piece in self._pieces(share, share.name, share.master)])
+        fill([piece for x in (*self.shares, *self.buffers) for piece in self._pieces(x, x.name, x.master)])
         for name, parameter, start, master, _ in self.shares:
             if hasattr(parameter, "ds_id"):
                 parameter.ds_tensor.copy_(master)
@@ -111,5 +112,5 @@ class ZeroState:
 
     @property
     def adam_updates(self) -> int:
-        """Fewer than the stage's steps, if some were skipped."""
+        """This is fewer than the stage's steps if some were skipped."""
         return int(next(iter(self.zero.optimizer.state.values()))["step"])

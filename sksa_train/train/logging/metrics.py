@@ -18,16 +18,12 @@ from sksa_train.model.attention.route_quality import RouteQuality, Ties
 from sksa_train.parallel.rank_zero import say
 from sksa_train.recipe.schema import Recipe
 from sksa_train.train.logging.wandb_run import WandbRun
+from sksa_train.train.losses.registry import LOSSES
 from sksa_train.train.run_folder import METRICS, UNDONE_METRICS, replace_file
 
 Line = dict[str, Any]
 _SHOWN = {
-    "lm_loss": "lm {:.4f}",
-    "kl_loss": "kl {:.4f}",
-    "distill_logits_loss": "logits {:.4f}",
-    "distill_attention_loss": "attention {:.2e}",
-    "compress_loss": "compress {:.2e}",
-    "balance_loss": "balance {:.3f}",
+    **{f"{loss.name}_loss": loss.shown_as for loss in LOSSES},
     "busiest_expert": "busiest expert {:.2f}x",
     "captured_mass": "mass {:.3f}",
     "grad_norm": "grad {:.2f}",

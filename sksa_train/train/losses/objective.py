@@ -4,20 +4,20 @@ Each is a sum over this rank's rows divided by the whole step's count, then a me
 they add up, over micro-batches and ranks, to the same value in every layout.
 """
 
-from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sksa_train.model.context import Pass
+from sksa_train.model.context import ForwardContext, Losses
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.sequence.view import View
 from sksa_train.ops.lm_loss import IGNORE
+from sksa_train.train.losses.loss import DensePass, Forward, HeadLoss, Loss
+from sksa_train.train.losses.registry import CROSS_ENTROPY, LOSSES, weighted_losses
 
-if TYPE_CHECKING:  # they would import pydantic
+if TYPE_CHECKING:  # They would import pydantic.
     from sksa_train.recipe.schema import LossWeights
     from sksa_train.train.batches import Counts, Pack
 
@@ -27,10 +27,10 @@ Measures = dict[str, Tensor]
 
 
 class Request(NamedTuple):
-    run: Pass
+    context: ForwardContext
     weights: "LossWeights"
     counts: "Counts"
-    measure: bool  # report the LM and balance losses even if they train nothing
+    measure: bool  # whether to take the losses that are watched, even if they train nothing
 
 
 class Objective(nn.Module):
@@ -40,51 +40,55 @@ class Objective(nn.Module):
 
     def forward(self, pack: "Pack", request: Request, measures: Measures) -> Tensor:
         """Returns the weighted loss, and adds its parts to `measures`."""
-        run, weights, counts, measure = request
-        tokens, labels = run.view.pick(pack.tokens, 0), run.view.pick(pack.labels, IGNORE)
-        decoder, notes, teacher_hidden = self.lm.model, self.lm.model.new_notes(), None
-        if weights.distill_logits or weights.distill_attention:
-            dense_notes = decoder.new_notes()
-            with torch.no_grad():
-                teacher_hidden, _ = decoder(tokens, replace(run, as_dense_model=True), dense_notes)
-            for student, teacher in zip(notes, dense_notes, strict=True):
-                student.dense_output = teacher.dense_output if weights.distill_attention else None
-        if self.lm.config.expert_layers and (weights.balance or measure):
-            run = replace(run, samples=_sample_rows(pack, run.view))
-        hidden, layer_sums = decoder(tokens, run, notes)
+        context, decoder = request.context, self.lm.model
+        watched = (loss for loss in LOSSES if request.measure and loss.is_watched(self.lm.config))
+        weights = dict.fromkeys(watched, 0.0) | weighted_losses(request.weights)
+        in_layers = tuple(loss for loss in weights if not isinstance(loss, HeadLoss))
 
-        by_layer = defaultdict(list)
-        for layer, sums in enumerate(layer_sums):
-            for name, value in sums.items():
-                by_layer[name].append(value / max(1, counts.kl_rows[layer] if name == "kl" else counts.tokens))
-        parts = {name: torch.stack(values).mean() for name, values in by_layer.items()}
-        terms = [getattr(weights, name) * value for name, value in parts.items() if getattr(weights, name)]
+        tokens = context.view.pick(pack.tokens, 0)
+        teacher = self._dense_pass(tokens, context) if any(loss.needs_teacher for loss in weights) else None
+        forward = Forward(pack, decoder.new_states(), teacher)
+        for loss in weights:
+            context = replace(context, **loss.prepare(context, forward))
+        hidden, layer_sums = decoder(tokens, replace(context, layer_losses=in_layers), forward.states)
 
-        if weights.lm or weights.distill_logits or measure:
-            trains, n_targets = bool(weights.lm or weights.distill_logits), max(1, counts.targets)
-            with torch.set_grad_enabled(trains and torch.is_grad_enabled()):
-                result = self.lm.lm_head(
-                    hidden,
-                    labels,
-                    cross_entropy_weight=weights.lm,
-                    teacher_hidden=teacher_hidden if weights.distill_logits else None,
-                    kl_weight=weights.distill_logits,
-                )
-            terms.append(result.weighted / n_targets)
-            parts["lm"] = result.cross_entropy.sum() / n_targets
-            if weights.distill_logits:
-                parts["distill_logits"] = result.kl / n_targets
+        parts = _means_over_layers(in_layers, layer_sums, request.counts)
+        terms = [weights[loss] * value for loss, value in parts.items() if weights[loss]]
+        if on_logits := {loss: weight for loss, weight in weights.items() if isinstance(loss, HeadLoss)}:
+            weighted, values = self._head_losses(hidden, on_logits, request, forward)
+            terms.append(weighted)
+            parts |= values
 
-        found = {f"{name}_loss": value for name, value in parts.items()}
-        found |= {f"routes/{layer}": x.route_quality for layer, x in enumerate(notes) if x.route_quality is not None}
-        found |= {f"ties/{layer}": x.ties for layer, x in enumerate(notes) if x.ties is not None}
-        found |= {f"experts/{layer}": x.expert_load for layer, x in enumerate(notes) if x.expert_load is not None}
+        found: dict[str, Tensor | None] = {f"{loss.name}_loss": value for loss, value in parts.items()}
+        for kind, field in (("routes", "route_quality"), ("ties", "ties"), ("experts", "expert_load")):
+            found |= {f"{kind}/{layer}": getattr(state, field) for layer, state in enumerate(forward.states)}
         for name, value in found.items():
-            measures[name] = measures.get(name, 0) + value.detach()
+            if value is not None:
+                measures[name] = measures.get(name, 0) + value.detach()
         return torch.stack(terms).sum() if terms else hidden.new_zeros(())
 
+    @torch.no_grad()
+    def _dense_pass(self, tokens: Tensor, context: ForwardContext) -> DensePass:
+        states = self.lm.model.new_states()
+        return DensePass(self.lm.model(tokens, replace(context, as_dense_model=True), states)[0], states)
 
-def _sample_rows(pack: "Pack", view: View) -> Tensor:
-    """[samples, text rows]: 1 where a row is a real token of that sample."""
-    sample = np.searchsorted(pack.sample_starts, view.runs.document[view.run], side="right") - 1
-    return view.tensor((sample == np.arange(len(pack.sample_starts))[:, None]) & view.is_real, torch.float32)
+    def _head_losses(
+        self, hidden: Tensor, weights: Mapping[HeadLoss, float], request: Request, forward: Forward
+    ) -> tuple[Tensor, dict[Loss, Tensor]]:
+        """Their weighted sum, and each by itself. The cross-entropy comes with any other at no cost."""
+        weights, n_targets = {CROSS_ENTROPY: 0.0, **weights}, max(1, request.counts.targets)
+        options = {key: x for loss, weight in weights.items() for key, x in loss.head_options(weight, forward).items()}
+        with torch.set_grad_enabled(any(weights.values()) and torch.is_grad_enabled()):
+            result = self.lm.lm_head(hidden, request.context.view.pick(forward.pack.labels, IGNORE), **options)
+        return result.weighted / n_targets, {loss: loss.total(result) / n_targets for loss in weights}
+
+
+def _means_over_layers(losses: Iterable[Loss], layer_sums: list[Losses], counts: "Counts") -> dict[Loss, Tensor]:
+    means = {}
+    for loss in losses:
+        sums = {layer: by_name[loss.name] for layer, by_name in enumerate(layer_sums) if loss.name in by_name}
+        if sums:
+            means[loss] = torch.stack(
+                [x / max(1, loss.counted_rows(counts, layer)) for layer, x in sums.items()]
+            ).mean()
+    return means

@@ -11,7 +11,8 @@ from sksa_train.data.dataset import Dataset
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import Source
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.tensors import parameter_group, parameter_shapes
+from sksa_train.model.roles import Role
+from sksa_train.model.tensors import tensor_specs
 from sksa_train.recipe.loading import merged
 from sksa_train.recipe.schema import Recipe, Stage
 from sksa_train.recipe.validation import validated
@@ -20,6 +21,7 @@ from sksa_train.train.planning.kept import Kept
 from sksa_train.train.planning.learning import check_can_learn
 from sksa_train.train.planning.retrofit import inherited_model, with_retrofit_defaults
 from sksa_train.train.planning.stage_checks import (
+    check_family,
     check_growth,
     check_new_indexers,
     check_split,
@@ -59,6 +61,9 @@ class StagePlan:
             # The backbone's forward is then the fixed cost of an update, and these rows add a fraction of it.
             rows = max(_LEAST_KL_ROWS, self.seq_len // _WIDEST_KL_STRIDE)
         return max(1, self.seq_len // rows) if isinstance(rows, int) else 1
+
+    def trains(self, role: Role) -> bool:
+        return role.group in self.trained and role.use != "state"
 
     def lr(self, step: int) -> float:
         spec, done = self.spec, step - self.first_step
@@ -158,6 +163,7 @@ def plan_job(recipe: Recipe) -> Job:
         tree = kept.model(recipe, spec, tree)  # last, so that it overrules every default
         config = validated(ModelConfig, tree, f"{key}.model." if spec.model and stages else "model.")
         config = replace(config, max_position_embeddings=max(config.max_position_embeddings, seq_len))
+        check_family(config)
         if previous:
             check_growth(previous, config, key)
         if spec.steps:
@@ -186,5 +192,5 @@ def plan_job(recipe: Recipe) -> Job:
 
 
 def _same_indexers(before: ModelConfig | None, after: ModelConfig) -> bool:
-    stored = parameter_shapes(before) if before else {}
-    return all(name in stored for name in parameter_shapes(after) if parameter_group(name) == "indexer")
+    stored = tensor_specs(before) if before else {}
+    return all(name in stored for name, spec in tensor_specs(after).items() if spec.role.group == "indexer")

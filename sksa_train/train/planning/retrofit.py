@@ -10,7 +10,8 @@ from typing import Any
 
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import CheckpointSource, Source
-from sksa_train.model.config import DsaConfig, ModelConfig
+from sksa_train.model.config import ModelConfig
+from sksa_train.model.sections import DsaConfig
 from sksa_train.recipe.loading import merged
 from sksa_train.recipe.validation import validated
 from sksa_train.train.startup.new_weights import obstacle_to_copying
@@ -34,16 +35,16 @@ def with_retrofit_defaults(tree: Tree, stated: Mapping[str, Any], before: ModelC
         config = validated(ModelConfig, tree)
     except UserError:
         return tree  # the caller's own check names the key
-    for kind, own in {layer.kind: layer.indexer for layer in config.layer_specs}.items():
-        if own is None or kind in before.kinds:
+    for kind, indexer in {layer.kind: layer.indexer for layer in config.layer_specs}.items():
+        if indexer is None or kind in before.kinds:
             continue
-        better: Tree = {"kl_on_sinks": False, "start": "random" if obstacle_to_copying(config, own) else "backbone"}
-        if isinstance(own, DsaConfig):
+        better: Tree = {"kl_on_sinks": False, "start": "random" if obstacle_to_copying(config, indexer) else "backbone"}
+        if isinstance(indexer, DsaConfig):
             # A trained model leans on its latest and its first tokens, which a new indexer is slow to find.
-            room = min(own.budget, seq_len) // 4
+            room = min(indexer.budget, seq_len) // 4
             better |= {"local_window": min(_DSA_WINDOW, room), "sink_tokens": min(_DSA_SINKS, room)}
         # A value that differs from the published one was chosen by the run that `init` names.
-        usual, chosen = asdict(type(own)()), asdict(getattr(before, kind))
+        usual, chosen = asdict(type(indexer)()), asdict(getattr(before, kind))
         left_open = [key for key in better if key not in stated.get(kind, ()) and chosen[key] == usual[key]]
         tree = merged(tree, {kind: {key: better[key] for key in left_open}})
     return tree

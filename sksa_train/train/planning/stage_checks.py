@@ -1,12 +1,17 @@
 """What a stage's settings must satisfy. Each refusal names the key, the cause and the fix."""
 
-from typing import Any
-
 from sksa_train.errors import UserError
+from sksa_train.families.registry import STOCK_FAMILIES
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.tensors import parameter_group, parameter_shapes
+from sksa_train.model.tensors import tensor_specs
 from sksa_train.recipe.schema import Parallel, Stage
+from sksa_train.train.losses.registry import INDEXER_KL, weighted_losses
 from sksa_train.train.startup.new_weights import obstacle_to_copying
+
+
+def check_family(config: ModelConfig) -> None:
+    if config.family not in (None, *(known := [family.model_type for family in STOCK_FAMILIES])):
+        raise UserError(f"model.family is {config.family!r}; leave it out, or use one of {', '.join(known)}")
 
 
 def check_split(config: ModelConfig, parallel: Parallel) -> None:
@@ -29,9 +34,10 @@ def check_split(config: ModelConfig, parallel: Parallel) -> None:
 
 def check_growth(before: ModelConfig, after: ModelConfig, key: str) -> None:
     """A stage may add or drop summary, pooling and indexer weights, but not reshape any."""
-    old, new = parameter_shapes(before), parameter_shapes(after)
-    for name in sorted(old.keys() | new.keys()):
-        if old.get(name) != new.get(name) and (parameter_group(name) == "backbone" or (name in old and name in new)):
+    specs = tensor_specs(before), tensor_specs(after)
+    old, new = ({name: spec.shape for name, spec in by_name.items()} for by_name in specs)
+    for name, spec in sorted((specs[0] | specs[1]).items()):
+        if old.get(name) != new.get(name) and (spec.role.group == "backbone" or (name in old and name in new)):
             was, becomes = (list(shapes[name]) if name in shapes else "absent" for shapes in (old, new))
             raise UserError(
                 f"{key}: the `model` settings turn {name} from {was} into {becomes}; "
@@ -41,34 +47,26 @@ def check_growth(before: ModelConfig, after: ModelConfig, key: str) -> None:
 
 def check_new_indexers(before: ModelConfig | None, after: ModelConfig, key: str) -> None:
     for index, layer in enumerate(after.layer_specs):
-        own, is_new = layer.indexer, before is None or before.layer_specs[index].kind != layer.kind
-        if own is None or own.start == "random" or not is_new:
+        indexer, is_new = layer.indexer, before is None or before.layer_specs[index].kind != layer.kind
+        if indexer is None or indexer.start == "random" or not is_new:
             continue
         problem = f"{key}: model.{layer.kind}.start is backbone, which needs"
         if before is None:
             raise UserError(f"{problem} a trained one; set `init`, or add the indexers in a later stage")
-        if lacking := obstacle_to_copying(after, own):
+        if lacking := obstacle_to_copying(after, indexer):
             raise UserError(f"{problem} {lacking}; set that, or use start: random")
 
 
 def check_stage(spec: Stage, config: ModelConfig, seq_len: int, key: str) -> None:
-    losses = spec.losses
-    indexed = (bool(config.indexers), "an sksa or dsa layer")
-    summarised = (config.has_summaries, "a layer with summaries")
-    needs: dict[str, tuple[Any, bool, str]] = {
-        "losses.kl": (losses.kl, *indexed),
-        "attention": (spec.attention == "sparse", *indexed),
-        "losses.distill_logits": (losses.distill_logits, config.kinds != {"dense"}, "a layer that is not dense"),
-        "losses.distill_attention": (losses.distill_attention, config.kinds != {"dense"}, "a layer that is not dense"),
-        "losses.compress": (losses.compress, "cksa" in config.kinds, "a cksa layer"),
-        "losses.balance": (losses.balance, bool(config.expert_layers), "a layer with experts"),
-        "anneal_steps": (spec.anneal_steps, *summarised),
-    }
-    for option, (asked, possible, what) in needs.items():
-        if asked and not possible:
-            where = "moe" if option == "losses.balance" else "layers"
-            raise UserError(f"{key}.{option} needs {what}; add one to model.{where}, or remove the setting")
-    if not any(losses.model_dump().values()):
+    lacking = {f"losses.{loss.name}": loss.lacks(config) for loss in weighted_losses(spec.losses)}
+    if spec.attention == "sparse":
+        lacking["attention"] = INDEXER_KL.lacks(config)
+    if spec.anneal_steps and not config.has_summaries:
+        lacking["anneal_steps"] = "a layer with summaries; add one to model.layers"
+    for option, what in lacking.items():
+        if what:
+            raise UserError(f"{key}.{option} needs {what}, or remove the setting")
+    if not weighted_losses(spec.losses):
         raise UserError(f"{key}.losses are all 0; give one a weight")
     if spec.warmup + spec.decay > spec.steps:
         raise UserError(
@@ -83,8 +81,8 @@ def check_stage(spec: Stage, config: ModelConfig, seq_len: int, key: str) -> Non
 
 
 def trained_groups(spec: Stage, config: ModelConfig, key: str) -> frozenset[str]:
-    present = {parameter_group(name) for name in parameter_shapes(config)}
-    reaches_backbone = any(spec.losses.model_dump(exclude={"kl"}).values())
+    present = {tensor.role.group for tensor in tensor_specs(config).values()}
+    reaches_backbone = any(not loss.trains_indexers for loss in weighted_losses(spec.losses))
     reached = {group for group in present if (spec.losses.kl if group == "indexer" else reaches_backbone)}
     trained = reached if spec.train == "all" else set(spec.train)
     if absent := trained - present:

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.context import Pass
+from sksa_train.model.context import ForwardContext
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.tensors import is_expert, parameter_group
-from sksa_train.parallel.layers import TensorParallelParts
+from sksa_train.model.roles import tensors_with_roles
+from sksa_train.model.tensors import tensor_specs
 from sksa_train.parallel.mesh import Mesh
 from sksa_train.recipe.schema import Recipe
 from sksa_train.train.batches import Counts, Pack
-from sksa_train.train.engine import pass_for
+from sksa_train.train.engine import context_for, stage_model
 from sksa_train.train.losses.objective import Objective, Request
 from sksa_train.train.planning.job import StagePlan
 from sksa_train.train.sizing.allocations import Allocations
@@ -35,20 +35,19 @@ class MicroBatch:
     def __init__(
         self, recipe: Recipe, stage: StagePlan, mesh: Mesh, dtype: torch.dtype, lengths: Sequence[int], **options: Any
     ) -> None:
-        with mesh.device:
-            self.lm = CausalLM(stage.config, TensorParallelParts(mesh, dtype), dtype)
-        for name, parameter in self.lm.named_parameters():
-            if parameter.requires_grad_(parameter_group(name) in stage.trained).requires_grad:
+        self.lm = stage_model(stage, mesh, dtype)
+        for parameter in self.lm.parameters():
+            if parameter.requires_grad:
                 # ZeRO takes each gradient away as it arrives.
                 parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
         tokens = np.zeros(sum(lengths), np.int64)
         self.stage, self.pack = stage, Pack(np.array(lengths), tokens, tokens)
-        self.run: Pass = pass_for(recipe, stage, stage.first_step, self.pack, mesh, **options)
+        self.context: ForwardContext = context_for(recipe, stage, stage.first_step, self.pack, mesh, **options)
 
     def train(self, measure_lm: bool = True) -> None:
         n = len(self.pack.tokens)
         counts = Counts(n, n, dict.fromkeys(self.stage.config.indexers, n))
-        Objective(self.lm)(self.pack, Request(self.run, self.stage.spec.losses, counts, measure_lm), {}).backward()
+        Objective(self.lm)(self.pack, Request(self.context, self.stage.spec.losses, counts, measure_lm), {}).backward()
 
 
 class Footprint(NamedTuple):
@@ -58,24 +57,24 @@ class Footprint(NamedTuple):
     sent: dict[str, float]  # bytes, by group
 
 
-class Weights(NamedTuple):
+class WeightCounts(NamedTuple):
     """Elements in a tensor-parallel slice."""
 
     parameters: int
     trained: int
 
 
-def count_weights(stage: StagePlan, tp: int) -> tuple[Weights, Weights]:
+def count_weights(stage: StagePlan, tp: int) -> tuple[WeightCounts, WeightCounts]:
     """Those outside the experts, and those of all experts."""
     config, copies = _one_layer_of_each_kind(stage.config)
-    with silent_mesh(tp, 1) as (mesh, _), mesh.device:
-        lm = CausalLM(config, TensorParallelParts(mesh, torch.float32))
-    sizes = np.zeros((2, 2), np.int64)
-    for name, parameter in lm.named_parameters():
-        size = parameter.numel() * (copies[int(name.split(".")[2])] if name.startswith("model.layers.") else 1)
-        sizes[int(is_expert(name))] += size, size * (parameter_group(name) in stage.trained)
+    with silent_mesh(tp, 1) as (mesh, _):
+        lm = stage_model(replace(stage, config=config), mesh, torch.float32)
+    specs, sizes = tensor_specs(config), np.zeros((2, 2), np.int64)
+    for name, tensor, role in tensors_with_roles(lm):
+        size = tensor.numel() * copies.get(specs[name].layer, 1)
+        sizes[int(role.per_expert)] += size, size * tensor.requires_grad
     shared, experts = sizes.tolist()
-    return Weights(*shared), Weights(*experts)
+    return WeightCounts(*shared), WeightCounts(*experts)
 
 
 def dry_run(recipe: Recipe, stage: StagePlan, tp: int, cp: int, dtype: torch.dtype, ep: int = 1) -> Footprint:
@@ -102,11 +101,7 @@ def dry_run(recipe: Recipe, stage: StagePlan, tp: int, cp: int, dtype: torch.dty
 def _one_layer_of_each_kind(config: ModelConfig) -> tuple[ModelConfig, dict[Any, int]]:
     """That model, and how many layers each of its own stands for."""
     layers = Counter(config.layer_specs)
-    kinds, windows, groups, _, mixtures = zip(*layers, strict=True)
-    summary = replace(config.summary, window_chunks=tuple(window or 0 for window in windows), group_size=groups)
-    moe = replace(config.moe, layers=tuple(map(int, mixtures)))
-    shallow = replace(config, num_hidden_layers=len(layers), layers=kinds, summary=summary, moe=moe)
-    return shallow, dict(enumerate(layers.values()))
+    return config.with_only_layers([*map(config.layer_specs.index, layers)]), dict(enumerate(layers.values()))
 
 
 class _ByLayer:

@@ -6,85 +6,65 @@ from functools import cache
 import numpy as np
 import torch
 
-from sksa_train.model.attention.patterns.routed import candidate_counts, keys_seen
+from sksa_train.model.attention.patterns.routed import candidate_counts
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.tensors import is_expert, parameter_group, parameter_shapes
+from sksa_train.model.tensors import TensorSpec, tensor_specs
 from sksa_train.ops.matmul import matmul_nt
+from sksa_train.train.losses.registry import weighted_losses
 from sksa_train.train.planning.job import StagePlan
 
 # Dense bf16 FLOP/s of the SXM cards, from NVIDIA's data sheets.
 _PEAKS = {"A100": 312e12, "H100 80GB HBM3": 989e12, "H200": 989e12}
-
-# An indexer's other matrices read the detached backbone, so their input needs no gradient.
-_INSIDE_AN_INDEXER = ("query_up_proj.weight", "key_proj.weight", "wq_b.weight")
-_FOR_QUERIES = tuple(
-    f".{name}.weight"
-    for name in ("query_down_proj", "query_up_proj", "head_weight_proj", "wq_a", "wq_b", "weights_proj")
-)
 
 
 class Work:
     """FLOPs of one update on documents of given lengths, without recompute."""
 
     def __init__(self, stage: StagePlan) -> None:
-        config, losses, sparse = stage.config, stage.spec.losses, stage.spec.attention == "sparse"
-        position = np.arange(stage.seq_len)
-        backward = bool(stage.trained - {"indexer"})
-        width = config.num_attention_heads * config.head_dim
-        per_token = np.full(stage.seq_len, _matrix_flops(stage, backward, sparse))
-        if losses.distill_logits or losses.distill_attention:
-            backbone = sum(_matrices(config, "backbone").values())
-            per_token += 2 * backbone + 4 * width * (position + 1.0) * config.num_hidden_layers
+        config, losses, sparse = stage.config, weighted_losses(stage.spec.losses), stage.spec.attention == "sparse"
+        position, backward = np.arange(stage.seq_len), bool(stage.trained - {"indexer"})
+        has_teacher = any(loss.needs_teacher for loss in losses)
+        per_token = np.full(stage.seq_len, _matrix_flops(stage, backward, sparse, has_teacher))
+        # A pair of a query and a key costs two products of the heads' width going forward, and four going back.
+        per_pair = 4.0 * config.num_attention_heads * config.head_dim
         for layer in config.layer_specs:
-            pairs = keys_seen(position, config, layer, sparse).astype(float)
-            per_token += (12 if backward else 4) * width * pairs
-            if losses.compress and layer.group_size > 1:  # its target: the same attention without pooling
-                per_token += 4.0 * width * keys_seen(position, config, layer._replace(group_size=1), sparse)
-            if own := layer.indexer:
-                candidates, score = candidate_counts(position, own), 2.0 * own.heads * own.head_dim
-                covered = np.minimum(candidates, own.top_k) if sparse else candidates
-                per_token += score * candidates * sparse
-                per_token += (3 * score + 2 * width * own.block_size) * covered * bool(losses.kl) / stage.kl_stride
+            per_token += per_pair * (3 if backward else 1) * layer.pattern.keys_read(position, sparse)
+            if has_teacher:
+                per_token += per_pair * layer.pattern.in_dense_model.keys_read(position, sparse)
+            if layer.indexer and sparse:
+                per_token += (
+                    2.0 * layer.indexer.heads * layer.indexer.head_dim * candidate_counts(position, layer.indexer)
+                )
+        for loss in losses:
+            per_token += loss.flops(stage, position)
         self._by_length = np.r_[0, np.cumsum(per_token)]
 
     def __call__(self, lengths: np.ndarray) -> float:
         return float(self._by_length[lengths].sum())
 
 
-def active_size(name: str, shape: torch.Size, config: ModelConfig) -> int:
-    """How many of a parameter's elements one row meets."""
-    return shape[1:].numel() * config.moe.top_k if is_expert(name) else shape.numel()
+def active_size(spec: TensorSpec, config: ModelConfig) -> int:
+    """How many of a tensor's elements one row meets."""
+    return spec.shape[1:].numel() * config.moe.top_k if spec.role.per_expert else spec.shape.numel()
 
 
-def _matrices(config: ModelConfig, group: str) -> dict[str, int]:
-    """Their active sizes."""
-    shapes = parameter_shapes(config)
-    shapes.setdefault("lm_head.weight", shapes.pop("model.embed_tokens.weight"))
-    return {
-        name: active_size(name, shape, config)
-        for name, shape in shapes.items()
-        if parameter_group(name) == group and (is_expert(name) or (name.endswith("weight") and len(shape) > 1))
-    }
-
-
-def _matrix_flops(stage: StagePlan, backward: bool, sparse: bool) -> float:
+def _matrix_flops(stage: StagePlan, backward: bool, sparse: bool, has_teacher: bool) -> float:
     """Per text token: 2 per weight going forward, and 2 for each of its two gradients."""
-    config, total = stage.config, 0.0
+    config = stage.config
     summary_rows = config.has_summaries / config.chunk_size
-    for group in ("backbone", "summary", "pooling", "indexer"):
-        trained = group in stage.trained
-        for name, weights in _matrices(config, group).items():
-            passes = 1 + backward + trained
-            if name == "lm_head.weight":
-                rows = float(backward)
-            elif group == "indexer":
-                passes = 2 + name.endswith(_INSIDE_AN_INDEXER) if trained else sparse
-                rows = summary_rows if "chunk_q" in name else 1 / config.sksa.block_size if "key_proj" in name else 1
-                if name.endswith(_FOR_QUERIES) and not sparse:
-                    rows /= stage.kl_stride
-            else:
-                rows = summary_rows + (group == "backbone")
-            total += 2 * weights * rows * passes
+    rows = {"all": 1 + summary_rows, "text": 1, "summaries": summary_rows, "blocks": 1 / config.sksa.block_size}
+    rows["queries"] = 1 if sparse else 1 / stage.kl_stride
+    head_passes = backward * (2 + ("backbone" in stage.trained)) + has_teacher
+    total = 2.0 * config.vocab_size * config.hidden_size * head_passes
+    for spec in tensor_specs(config).values():
+        if (role := spec.role).use != "matrix":
+            continue
+        if role.group != "indexer":
+            passes = 1 + backward + stage.trains(role)
+        else:  # An indexer reads the backbone detached, so a matrix that does so needs no gradient for its input.
+            passes = 2 + (not role.reads_input) if stage.trains(role) else sparse
+        as_teacher = has_teacher and role.group == "backbone"
+        total += 2 * active_size(spec, config) * (rows[role.rows] * passes + as_teacher)
     return total
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sksa_train.errors import UserError
+from sksa_train.model.attention.patterns.pattern import DENSE
 from sksa_train.model.config import ModelConfig
 from sksa_train.ops.runtime.probes import Probes
 from sksa_train.ops.runtime.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
@@ -32,17 +33,16 @@ def kernel_variants(configs: Iterable[ModelConfig], tp: int = 1, cp: int = 1) ->
     found: list[tuple[Any, ...]] = []
     for config in configs:
         whole = HeadShape(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        own = HeadShape(whole.heads // tp, whole.kv_heads // tp, whole.dim)
+        per_rank = HeadShape(whole.heads // tp, whole.kv_heads // tp, whole.dim)
         for indexer in config.indexers.values():
             sizes = (indexer.heads, indexer.head_dim, indexer.block_size, indexer.top_k, indexer.sink_blocks)
             index = IndexShape(*sizes, indexer.teacher_pooling)
-            found += [("attention", own, 1, False, index, cp > 1), ("selection", index), ("log_sum_exp", whole)]
+            found += [("attention", per_rank, 1, False, index, cp > 1), ("selection", index), ("log_sum_exp", whole)]
             found += [("kl", whole, index, sparse) for sparse in (True, False)]
-        for layer in config.layer_specs:
-            if layer.window_chunks is not None:
-                pooled = layer.group_size > 1
-                found.append(("attention", own, 2 + pooled, pooled and config.summary.mass_correction, None, False))
-        found.append(("attention", own, 1, False, None, cp > 1))
+        # Any layer may run densely: in a warm-up, as a teacher, or in a document that fits its budget.
+        calls = [layer.pattern.kernel_call for layer in config.layer_specs]
+        for n_spans, has_bias, exchanges_keys in (*(x for x in calls if x != DENSE.kernel_call), DENSE.kernel_call):
+            found.append(("attention", per_rank, n_spans, has_bias, None, exchanges_keys and cp > 1))
         if config.expert_layers:
             # A Mixtral-sized check would take seconds on the CPU, so widths are capped, keeping their alignment.
             hidden, width = (min(n, 1024 + n % 8) for n in (config.hidden_size, config.moe.intermediate_size // tp))

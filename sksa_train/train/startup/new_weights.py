@@ -11,24 +11,25 @@ from torch import Tensor
 
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.hf.sources import Source
-from sksa_train.model.config import IndexerConfig, ModelConfig, SksaConfig
-from sksa_train.model.tensors import initial_value, parameter_group
+from sksa_train.model.config import ModelConfig
+from sksa_train.model.sections import IndexerConfig, SksaConfig
+from sksa_train.model.tensors import TensorSpec, initial_value
 
 # Chosen on two layers of SmolLM2-135M. Copies outweigh the random weights beside them.
 _COPY_GAIN, _RANDOM_QUERY_GAIN, _RANDOM_KEY_GAIN = 2.0, 0.3, 0.1
 
 
-def copied_width(config: ModelConfig, own: IndexerConfig) -> int:
+def copied_width(config: ModelConfig, indexer: IndexerConfig) -> int:
     """How many dimensions of each attention head fit into the indexer. They come in RoPE's pairs."""
-    in_key = (own.head_dim - own.rope_dim) // config.num_key_value_heads
-    return min(in_key, own.query_rank // config.num_attention_heads, config.head_dim // 2) // 2 * 2
+    in_key = (indexer.head_dim - indexer.rope_dim) // config.num_key_value_heads
+    return min(in_key, indexer.query_rank // config.num_attention_heads, config.head_dim // 2) // 2 * 2
 
 
-def obstacle_to_copying(config: ModelConfig, own: IndexerConfig) -> str | None:
+def obstacle_to_copying(config: ModelConfig, indexer: IndexerConfig) -> str | None:
     """What `start: backbone` needs and these indexers lack."""
-    if isinstance(own, SksaConfig) and own.v_source != "independent":
+    if isinstance(indexer, SksaConfig) and indexer.v_source != "independent":
         return "v_source: independent"
-    if not copied_width(config, own):
+    if not copied_width(config, indexer):
         return (
             f"head_dim - rope_dim of at least {2 * config.num_key_value_heads} and a query_rank of "
             f"at least {2 * config.num_attention_heads}"
@@ -36,18 +37,17 @@ def obstacle_to_copying(config: ModelConfig, own: IndexerConfig) -> str | None:
     return None
 
 
-def starting_value(name: str, shape: torch.Size, config: ModelConfig, seed: int, source: Source | None) -> Tensor:
+def starting_value(name: str, spec: TensorSpec, config: ModelConfig, seed: int, source: Source | None) -> Tensor:
     """`source` holds the weights that the stage starts from. The result is the same in every layout."""
-    value = initial_value(name, shape, config, seed)
-    if parameter_group(name) != "indexer":
+    value = initial_value(name, spec, config, seed)
+    if spec.role.group != "indexer" or (layer := spec.layer) is None:
         return value
-    _, _, layer, _, _, part = name.split(".", 5)
-    own = config.indexers[int(layer)]
-    if own.start == "random":
+    indexer = config.indexers[layer]
+    if indexer.start == "random":
         return value
     assert source is not None
     heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-    width, group = copied_width(config, own), heads // kv_heads
+    width, group = copied_width(config, indexer), heads // kv_heads
     slow = torch.arange(dim).view(2, -1)[:, -width // 2 :].flatten()
 
     def copy_of(projection: str, n_heads: int, dims: Tensor) -> Tensor:
@@ -59,17 +59,21 @@ def starting_value(name: str, shape: torch.Size, config: ModelConfig, seed: int,
         return rows * (_COPY_GAIN * value.std() / rows.std().clamp(min=1e-12))
 
     # DSA rotates the first dimensions of a head, S-KSA the last.
-    places = torch.arange(kv_heads * width).view(kv_heads, width) + (own.rope_dim if ".indexer." in name else 0)
-    match part.removesuffix(".weight"):
+    places = torch.arange(kv_heads * width).view(kv_heads, width) + (
+        0 if isinstance(indexer, SksaConfig) else indexer.rope_dim
+    )
+    match name.removesuffix(".weight").rpartition(".")[2]:  # the module within the indexer
         case "wq_a" | "query_down_proj":
             value[: heads * width] = copy_of("q", heads, slow)
         case "wq_b" | "query_up_proj":
-            by_head = value.mul_(_RANDOM_QUERY_GAIN).view(own.heads, own.head_dim, own.query_rank)
+            by_head = value.mul_(_RANDOM_QUERY_GAIN).view(indexer.heads, indexer.head_dim, indexer.query_rank)
             for head in range(heads):
                 # Negated: a trained head's q . k is negative for nearly all keys but the sink,
                 # and there the ReLU would pass no gradient. The head weights learn the sign.
                 latent = torch.arange(width) + head * width
-                by_head[head * own.heads // heads, places[head // group], latent] -= min(1, own.heads / heads) ** 0.5
+                by_head[head * indexer.heads // heads, places[head // group], latent] -= (
+                    min(1, indexer.heads / heads) ** 0.5
+                )
         case "wk":
             value[places.flatten()] = copy_of("k", kv_heads, slow)
         # S-KSA: nearly flat attention over "values" that are the backbone's keys gives a block's mean key.

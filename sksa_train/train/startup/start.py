@@ -4,14 +4,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, newest_intact
 from sksa_train.errors import UserError
 from sksa_train.hf.sources import CheckpointSource, Source
-from sksa_train.model.config import MAX_POSITIONS
-from sksa_train.model.tensors import parameter_shapes
+from sksa_train.model.sections import MAX_POSITIONS
+from sksa_train.model.tensors import tensor_specs
 from sksa_train.parallel.mesh import from_all_ranks, host_group
 from sksa_train.parallel.rank_zero import on_rank_zero, say
 from sksa_train.train import run_folder
@@ -81,13 +79,14 @@ def _verify(checkpoint: Checkpoint, key: str) -> Checkpoint:
 def load_stage(engine: Engine, source: Source | None, step: int) -> None:
     """Within the stage, weights and optimiser state; before it, weights alone, and new ones from the seed."""
     stage, resuming = engine.stage, step >= engine.stage.first_step
-    stored = parameter_shapes(stage.config if resuming else source.config) if source else {}
+    stored = tensor_specs(stage.config if resuming else source.config) if source else {}
+    specs = tensor_specs(stage.config)
 
     def fill(pieces: list[Piece]) -> None:
         if source:
             source.fill([piece for piece in pieces if piece.name in stored])
-        for (name, shape), new in groupby((p for p in pieces if p.name not in stored), lambda piece: piece[:2]):
-            value = starting_value(name, torch.Size(shape), stage.config, engine.recipe.seed, source)
+        for name, new in groupby((p for p in pieces if p.name not in stored), lambda piece: piece.name):
+            value = starting_value(name, specs[name], stage.config, engine.recipe.seed, source)
             for piece in new:
                 piece.data.copy_(value[piece.slices])
         from_all_ranks(None)  # a slow download must not run the others into a collective's time-out

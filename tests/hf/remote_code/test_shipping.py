@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 import sksa_train
-from sksa_train.hf.remote_code.shipping import AUTO_MAP, _flat_name, ship_code
+from sksa_train.families.sksa import AUTO_MAP
+from sksa_train.hf.remote_code.shipping import _flat_name, ship_code
 
 PACKAGE = Path(sksa_train.__file__).parent
 

@@ -105,7 +105,7 @@ def test_overrides_for_a_longer_context_keep_the_trained_model(model, reference)
     longer = SksaForCausalLM.from_pretrained(model.name_or_path, rope_parameters=scaling, max_position_embeddings=2**20)
     config = longer.model.config
     assert (config.rope.theta, config.rope.factor) == (reference.config.rope.theta, 4)
-    assert [x.window_chunks for x in config.layer_specs] == [x.window_chunks for x in reference.config.layer_specs]
+    assert [x.pattern for x in config.layer_specs] == [x.pattern for x in reference.config.layer_specs]
 
 
 def test_packed_documents_are_refused_with_a_mask_too(model):

@@ -5,8 +5,8 @@ import torch
 
 from sksa_train.model.attention.indexer_loss import kl_loss, kl_rows
 from sksa_train.model.config import DsaConfig
-from sksa_train.model.context import Notes, Pass, RowSample
-from sksa_train.model.layers.factory import Parts
+from sksa_train.model.context import ForwardContext, LayerState, RowSample
+from sksa_train.model.layers.tensor_parallel import TensorParallel
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.visibility import Indexer, Teacher
 
@@ -18,7 +18,7 @@ LENGTHS, HEADS, WIDTH = [45, 9, 30], 2, 8
 def test_only_rows_without_a_gradient_are_pulled_towards_their_latest_block(sparse, stride, backend, device):
     own = DsaConfig(budget=6, local_window=3, sink_tokens=2, kl_on_sinks=False)
     view, random = View(LENGTHS, 1, device), torch.Generator().manual_seed(0)
-    run = Pass(view, backend, sparse, kl=True, kl_sample=RowSample(stride, (0,)))
+    run = ForwardContext(view, backend, sparse, kl=True, kl_sample=RowSample(stride, (0,)))
     rows = torch.arange(view.n_text)[kl_rows(run).on_host].tolist()
     key, weight = torch.rand(view.n_text, WIDTH, generator=random), torch.randn(len(rows), HEADS, generator=random)
     query = -torch.rand(len(rows), HEADS, WIDTH, generator=random)
@@ -32,7 +32,7 @@ def test_only_rows_without_a_gradient_are_pulled_towards_their_latest_block(spar
     routes = torch.tensor([x + [-1] * (6 - len(x)) for x in chosen]).int().to(device) if sparse else None
     indexer = Indexer(*(x.to(device).requires_grad_() for x in (query, key, weight)))
     teacher = Teacher(teacher_query.to(device), teacher_key.to(device), None, 1.0)
-    loss = kl_loss(teacher, indexer, own, run, Notes(routes), Parts())
+    loss = kl_loss(teacher, indexer, own, run, LayerState(routes), TensorParallel())
 
     (q, k, w), kl, pull = (x.detach().cpu().double().requires_grad_() for x in indexer), 0, 0
     for i, row in enumerate(rows):

@@ -5,9 +5,10 @@ import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from sksa_train.model.context import Pass
-from sksa_train.model.feed_forward import router as moe
-from sksa_train.model.layers import factory as parts
+from sksa_train.model.context import ForwardContext
+from sksa_train.model.feed_forward import router
+from sksa_train.model.inference import read_batch
+from sksa_train.model.layers import arithmetic
 from sksa_train.model.sequence.view import View
 from sksa_train.recipe.schema import LossWeights
 from sksa_train.train.batches import Counts, Pack
@@ -22,7 +23,7 @@ CONFIG = CONFIGS["experts"]
 def test_the_balance_loss_is_that_of_transformers_on_each_samples_text_over_top_k():
     """Samples count by their tokens. Padding and summary rows, which the pack has, do not count."""
     model, tokens, measures = random_model(CONFIG), random_tokens(), {}
-    pack, run = Pack(np.array(LENGTHS), tokens, tokens, (0, 2)), Pass(View(LENGTHS, 8, torch.device("cpu")))
+    pack, run = Pack(np.array(LENGTHS), tokens, tokens, (0, 2)), ForwardContext(View(LENGTHS, 8, torch.device("cpu")))
     counts = Counts(len(tokens), len(tokens), {})
     Objective(model)(pack, Request(run, LossWeights(balance=1), counts, False), measures).backward()
 
@@ -45,18 +46,18 @@ def test_the_balance_loss_is_that_of_transformers_on_each_samples_text_over_top_
 
 def test_the_lower_expert_wins_a_tie():
     probabilities = torch.tensor([1.0, 3, 2, 3]).repeat(5, 16)
-    assert parts.top_experts(probabilities, 3).tolist() == [[1, 3, 5]] * 5
+    assert arithmetic.top_experts(probabilities, 3).tolist() == [[1, 3, 5]] * 5
 
 
 def test_routing_is_fp32_in_a_bf16_model():
-    router = moe.Router(2, 2, bias=False, dtype=torch.bfloat16)
-    router.weight.data = torch.tensor([[256, 0], [256, 1]], dtype=torch.bfloat16)  # 257 is not a bf16
-    assert_close(router(torch.ones(1, 2, dtype=torch.bfloat16)), torch.tensor([[0.0, 1.0]]).double().softmax(1))
+    gate = router.Router(2, 2, bias=False, dtype=torch.bfloat16)
+    gate.weight.data = torch.tensor([[256, 0], [256, 1]], dtype=torch.bfloat16)  # 257 is not a bf16
+    assert_close(gate(torch.ones(1, 2, dtype=torch.bfloat16)), torch.tensor([[0.0, 1.0]]).double().softmax(1))
 
 
 def test_recompute_keeps_each_forwards_own_experts(monkeypatch):
-    calls, real = [], parts.top_experts
-    monkeypatch.setattr(parts, "top_experts", lambda *arguments: calls.append(1) or real(*arguments))
+    calls, real = [], arithmetic.top_experts
+    monkeypatch.setattr(arithmetic, "top_experts", lambda *arguments: calls.append(1) or real(*arguments))
     gradients = []
     for recompute in (False, True):
         model = random_model(CONFIG)
@@ -88,7 +89,7 @@ def test_backward_keeps_the_experts_themselves_and_no_view_that_zero_3_could_not
 @torch.no_grad()
 def test_autocast_and_fp64_change_no_route():
     model, ids = random_model(CONFIG), torch.from_numpy(random_tokens())[None]
-    expected = model.model.read(ids)[0]
+    expected = read_batch(model.model, ids)[0]
     with torch.autocast("cpu"):
-        assert model.model.read(ids)[0].equal(expected)
-    assert_close(expected, model.double().model.read(ids)[0])
+        assert read_batch(model.model, ids)[0].equal(expected)
+    assert_close(expected, read_batch(model.double().model, ids)[0])

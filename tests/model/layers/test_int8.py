@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import MoeConfig
 from sksa_train.model.decoder import CausalLM
-from sksa_train.model.layers.int8 import Int8Parts
+from sksa_train.model.layers.int8 import Int8Factory
 from sksa_train.ops.int8.function import quantize_rows
 from sksa_train.ops.runtime.launch import recording
 from tests.model.reference import Reference
@@ -20,7 +20,7 @@ def scale_name(name):
 
 
 def int8_model(config):
-    model, weights = CausalLM(config, Int8Parts()), dict(random_model(config).named_parameters())
+    model, weights = CausalLM(config, Int8Factory()), dict(random_model(config).named_parameters())
     for name, parameter in model.named_parameters():
         if parameter.dtype == torch.int8:
             weights[name], weights[scale_name(name)] = quantize_rows(weights[name])
@@ -69,7 +69,7 @@ def test_only_projections_and_experts_are_int8():
     expected = {*own, *dense, "self_attn.o_proj.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
     found = set()
     for config in CONFIGS.values():
-        parameters = dict(CausalLM(config, Int8Parts(), torch.bfloat16).named_parameters())
+        parameters = dict(CausalLM(config, Int8Factory(), torch.bfloat16).named_parameters())
         for name in [name for name, x in parameters.items() if x.dtype == torch.int8]:
             weight, scale = parameters.pop(name), parameters.pop(scale_name(name))
             assert (scale.dtype, scale.shape) == (torch.float32, (*weight.shape[:-1], 1))
@@ -121,7 +121,7 @@ def test_the_kernels_match_their_twins_in_a_whole_model(backend, device):
 def test_on_a_device_each_input_is_rounded_once_and_nothing_waits():
     """A meta tensor has no value to wait for, so asking for one raises."""
     with torch.device("meta"):
-        model = CausalLM(replace(CONFIGS["experts"], layers="dense"), Int8Parts(), torch.bfloat16)
+        model = CausalLM(replace(CONFIGS["experts"], layers="dense"), Int8Factory(), torch.bfloat16)
     with recording() as launches, torch.no_grad():
         model(torch.zeros(1, 64, dtype=torch.long, device="meta"))
     attention = ["norm_quantize", *["int8_product"] * 3, "query_tile", "quantize", "int8_product", "norm_quantize"]

@@ -1,65 +1,53 @@
-"""The keys that a text row sees in each layer kind.
+"""S-KSA and DSA: a local window of L tokens, and the blocks of B tokens that the row's routes name.
 
-For a query at t with c = t // C, w = max(0, c - W) and m = w // G:
-
-    dense, Full    text [0, t]
-    KSA            text [wC, t], summaries [0, w)
-    C-KSA          text [wC, t], summaries [mG, w), meta entries [0, m)
-    S-KSA, DSA     text [nB, t] and the selected among blocks [0, n),  n = max(0, t - L + 1) // B
+A row at t reads text [nB, t] and the selected among blocks [0, n), where n = max(0, t - L + 1) // B.
 """
 
-import math
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from sksa_train.model.config import IndexerConfig, Layer, ModelConfig
-from sksa_train.model.sequence.view import ALL_TEXT, Stream, View
+from sksa_train.model.attention.patterns.pattern import (
+    AttentionInputs,
+    KeyPattern,
+    Milestones,
+    attend_over_text,
+    dense_visibility,
+    span_table,
+)
+from sksa_train.model.sections import IndexerConfig
+from sksa_train.model.sequence.streams import ALL_TEXT, Stream
+from sksa_train.model.sequence.view import View
 from sksa_train.ops.visibility import Candidates, Selection, Visibility
 
 
-def _spans(view: View, *bounds: tuple[np.ndarray, np.ndarray]) -> Tensor:
-    return view.tensor(np.array(bounds).transpose(2, 0, 1))
+@dataclass(frozen=True)
+class Routed(KeyPattern):
+    """It takes the routes from the layer's state, and does not know which indexer put them there."""
 
+    indexer: IndexerConfig
 
-def dense_visibility(view: View) -> Visibility:
-    def make() -> Visibility:
-        origin = view.origin(ALL_TEXT)
-        return Visibility(_spans(view, (origin, origin + view.position + 1)))
+    def milestones(self, sparse: bool) -> Milestones:
+        return Milestones(self.indexer.first_position_with(self.indexer.top_k + 1)) if sparse else Milestones()
 
-    return view.cached("dense", make)
+    def keys_read(self, position: np.ndarray, sparse: bool) -> np.ndarray:
+        dropped = np.maximum(0, candidate_counts(position, self.indexer) - self.indexer.top_k) * sparse
+        return position + 1 - dropped * self.indexer.block_size
 
-
-def windowed_streams(chunk_size: int, window: int, group_size: int) -> tuple[Stream, ...]:
-    """Text, summaries and, where groups are pooled, meta entries: the parts of the key array."""
-    if group_size == 1:
-        return Stream(1, window), Stream(chunk_size)
-    return Stream(1, window), Stream(chunk_size, window, group_size), Stream(chunk_size * group_size)
-
-
-def windowed_bounds(
-    position: np.ndarray, chunk_size: int, window: int, group_size: int
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    w, zero = np.maximum(0, position // chunk_size - window), np.zeros_like(position)
-    text, m = (w * chunk_size, position + 1), w // group_size
-    return [text, (zero, w)] if group_size == 1 else [text, (m * group_size, w), (zero, m)]
-
-
-def windowed_visibility(view: View, window: int, group_size: int, mass_correction: bool) -> Visibility:
-    def make() -> Visibility:
-        shape = (view.chunk_size, window, group_size)
-        origins = view.origins(windowed_streams(*shape))[:, view.run]
-        within = windowed_bounds(view.position, *shape)
-        bounds = [(origin + lo, origin + hi) for origin, (lo, hi) in zip(origins, within, strict=True)]
-        corrected = group_size > 1 and mass_correction
-        bias = view.tensor(np.array([0, 0, math.log(group_size)]), torch.float32) if corrected else None
-        return Visibility(_spans(view, *bounds), bias)
-
-    return view.cached(("windowed", window, group_size, mass_correction), make)
+    def attend(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor | None]:
+        context, routes = inputs.context, inputs.state.routes
+        if context.sparse and has_choice(context.view, self.indexer):
+            assert routes is not None
+            return attend_over_text(inputs, sparse_visibility(context.view, self.indexer, routes))
+        if context.kl and context.kl_sample.stride == 1:
+            # Our operator gives the log-sum-exp, which spares the KL's teacher a pass over all keys.
+            return attend_over_text(inputs, dense_visibility(context.view))
+        return super().attend(inputs)
 
 
 def candidate_counts(position: np.ndarray, indexer: IndexerConfig) -> np.ndarray:
+    """How many blocks lie wholly before each position's local window."""
     return np.maximum(0, position - indexer.local_window + 1) // indexer.block_size
 
 
@@ -87,21 +75,10 @@ def sparse_visibility(view: View, indexer: IndexerConfig, routes: Tensor) -> Vis
 
     def make() -> tuple[Tensor, Candidates]:
         origin, counts = view.origin(ALL_TEXT), candidate_counts(view.position, indexer)
-        if not view.is_step:  # a step pads every row's span to the longest
+        if not view.is_step:  # A decoding step would pad every row's span to the longest.
             counts = counts * (counts > indexer.top_k)
-        spans = _spans(view, (origin + counts * indexer.block_size, origin + view.position + 1))
+        spans = span_table(view, (origin + counts * indexer.block_size, origin + view.position + 1))
         return spans, _candidates(view, indexer.block_size, counts * view.is_real)
 
     spans, candidates = view.cached(("sparse", indexer), make)
     return Visibility(spans, selection=Selection(routes, candidates))
-
-
-def keys_seen(position: np.ndarray, config: ModelConfig, layer: Layer, sparse: bool) -> np.ndarray:
-    """How many keys the text query at each position reads."""
-    if layer.window_chunks is not None:
-        bounds = windowed_bounds(position, config.chunk_size, layer.window_chunks, layer.group_size)
-        return np.sum([hi - lo for lo, hi in bounds], 0)
-    if layer.indexer and sparse:
-        dropped = np.maximum(0, candidate_counts(position, layer.indexer) - layer.indexer.top_k)
-        return position + 1 - dropped * layer.indexer.block_size
-    return position + 1

@@ -1,0 +1,58 @@
+"""The layer kinds that `model.layers` can name. All that differs between two kinds follows from this table."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from sksa_train.model.attention.indexers import IndexerModule, SummaryIndexer, TokenIndexer
+from sksa_train.model.attention.patterns.pattern import DENSE, KeyPattern
+from sksa_train.model.attention.patterns.routed import Routed
+from sksa_train.model.attention.patterns.summarised import Summarised
+from sksa_train.model.sections import IndexerConfig, RopeConfig
+from sksa_train.model.sequence.streams import OPEN_CHUNK, KeyArray
+
+if TYPE_CHECKING:
+    from sksa_train.model.config import ModelConfig
+
+
+class LayerKind(NamedTuple):
+    title: str
+    pattern: Callable[["ModelConfig", int], KeyPattern]  # from the config and a layer's index
+    indexer: type[IndexerModule] | None = None
+    needs_summaries: bool = False
+    is_stock: bool = False  # Stock architectures have such layers, so no conversion made them.
+
+
+def _ksa(config: "ModelConfig", index: int) -> Summarised:
+    return Summarised(config.summary.chunk_size, config.number_of_layer("summary.window_chunks", index, 0))
+
+
+def _cksa(config: "ModelConfig", index: int) -> Summarised:
+    summary, window = config.summary, _ksa(config, index).window_chunks
+    group_size = config.number_of_layer("summary.group_size", index, 2)
+    return Summarised(summary.chunk_size, window, group_size, summary.pooling, summary.mass_correction)
+
+
+KINDS = {
+    "dense": LayerKind("dense", lambda *_: DENSE, is_stock=True),
+    "full": LayerKind("Full", lambda *_: DENSE, needs_summaries=True),
+    "ksa": LayerKind("KSA", _ksa, needs_summaries=True),
+    "cksa": LayerKind("C-KSA", _cksa, needs_summaries=True),
+    "sksa": LayerKind("S-KSA", lambda config, _: Routed(config.sksa), SummaryIndexer, needs_summaries=True),
+    "dsa": LayerKind("DSA", lambda config, _: Routed(config.dsa), TokenIndexer),
+}
+
+
+class LayerSpec(NamedTuple):
+    """One layer of a model. Layers with equal specs differ only in their weights."""
+
+    kind: str
+    pattern: KeyPattern
+    indexer: IndexerConfig | None  # of the indexer that this layer has
+    rope: RopeConfig
+    has_experts: bool
+
+    def key_arrays(self, config: "ModelConfig") -> tuple[KeyArray, ...]:
+        """All that a decode cache holds for this layer."""
+        indexer = KINDS[self.kind].indexer
+        of_indexer = indexer.key_arrays(config) if indexer else ()
+        return (*self.pattern.key_arrays, *of_indexer, *[OPEN_CHUNK] * config.has_summaries)

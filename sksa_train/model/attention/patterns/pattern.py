@@ -1,0 +1,116 @@
+"""What every key pattern has. The base class is the plainest pattern: a row at position t reads text [0, t]."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from sksa_train.model.attention.rope import Rotary
+from sksa_train.model.attention.summaries import Heads, SummaryRows
+from sksa_train.model.context import ForwardContext, LayerState
+from sksa_train.model.layers.factory import Factory
+from sksa_train.model.sequence.streams import ALL_TEXT, TEXT, KeyArray
+from sksa_train.model.sequence.view import OperatorOptions, View
+from sksa_train.ops.attention.function import Attended, attend_causally, has_vendor_kernel
+from sksa_train.ops.visibility import Visibility
+
+if TYPE_CHECKING:
+    from sksa_train.model.config import ModelConfig
+
+
+class AttentionInputs(NamedTuple):
+    """A layer's rows after its projection, and all else that a pattern, an indexer or a loss may use."""
+
+    block: Any  # the `Attention` module, which holds the weights
+    x: Tensor  # [text + summary rows, E], after the input norm
+    text: Heads
+    summaries: SummaryRows | None
+    rotary: Rotary
+    context: ForwardContext
+    state: LayerState
+
+    @property
+    def options(self) -> OperatorOptions:
+        return OperatorOptions(self.block.projection.scale, self.context.backend, self.context.deterministic)
+
+
+class Milestones(NamedTuple):
+    """The first position whose row does each of these. A shorter document teaches and tests nothing about it."""
+
+    skips_text: float = math.inf
+    reads_summary: float = math.inf
+    reads_meta_entry: float = math.inf
+
+
+class KernelCall(NamedTuple):
+    """How a pattern calls the attention kernels, so that a launch can tune and check that variant."""
+
+    n_spans: int = 1
+    has_bias: bool = False
+    exchanges_keys: bool = True  # Under context parallelism, keys arrive in groups of heads while it runs.
+
+
+@dataclass(frozen=True)
+class KeyPattern:
+    """A pattern is a value with no tensors in it, and layers whose patterns are equal share their bookkeeping."""
+
+    @property
+    def key_arrays(self) -> tuple[KeyArray, ...]:
+        """What it fetches, and so what a decode cache holds for it."""
+        return (TEXT,)
+
+    @property
+    def in_dense_model(self) -> "KeyPattern":
+        """The layer's pattern before it was converted, which distillation's teacher has."""
+        return DENSE
+
+    @property
+    def kernel_call(self) -> KernelCall:
+        return KernelCall()
+
+    def milestones(self, sparse: bool) -> Milestones:
+        return Milestones()
+
+    def keys_read(self, position: np.ndarray, sparse: bool) -> np.ndarray:
+        """How many keys the text row at each position reads. Attention's FLOPs are in proportion."""
+        return position + 1
+
+    def add_weights(self, block: nn.Module, config: "ModelConfig", factory: Factory) -> None:
+        """Give the block the tensors that this pattern learns."""
+
+    def attend(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor | None]:
+        """The text rows' result [rows, H, d], and its log-sum-exp [rows, H] if that came for free."""
+        text, context = inputs.text, inputs.context
+        if context.view.is_one_document and has_vendor_kernel(text, context.backend, context.deterministic):
+            return attend_causally(*text, inputs.options.scale), None
+        return attend_over_text(inputs, dense_visibility(context.view)).out, None
+
+
+DENSE = KeyPattern()
+
+
+def span_table(view: View, *bounds: tuple[np.ndarray, np.ndarray]) -> Tensor:
+    """From each span's starts and stops, per row, to the [rows, spans, 2] of a `Visibility`."""
+    return view.tensor(np.array(bounds).transpose(2, 0, 1))
+
+
+def dense_visibility(view: View) -> Visibility:
+    def make() -> Visibility:
+        origin = view.origin(ALL_TEXT)
+        return Visibility(span_table(view, (origin, origin + view.position + 1)))
+
+    return view.cached("dense", make)
+
+
+def attend_over_text(inputs: AttentionInputs, visibility: Visibility) -> Attended:
+    """For a pattern that may read any earlier text key."""
+    context, state = inputs.context, inputs.state
+    attended = context.view.attend_over_text(
+        inputs.block.index, inputs.text, visibility, inputs.options, state.attended
+    )
+    if context.recompute and attended.out.requires_grad:
+        # One more tensor per layer spares recompute the layer's costliest step and its traffic.
+        state.attended = Attended(attended.out.detach(), attended.lse)
+    return attended

@@ -1,0 +1,75 @@
+"""What each tensor of a model is for. The module that makes a tensor declares this, so nobody reads it off a name."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+from torch import Tensor, nn
+
+ParameterGroup = Literal["backbone", "summary", "pooling", "indexer"]
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Role:
+    # A "scale" belongs to an int8 matrix. "state" is a buffer: it is saved and loaded, but no optimiser sees it.
+    use: Literal["matrix", "embedding", "gain", "bias", "scale", "state"]
+    start: Literal["normal", "xavier", "ones", "zeros"] = "normal"
+    group: ParameterGroup = "backbone"  # A stage trains whole groups.
+    split_dim: int | None = None  # Tensor-parallel ranks hold slices along this dimension.
+    per_expert: bool = False  # Dimension 0 counts experts, which expert-parallel ranks deal out between them.
+    # The rest describes matrices, for quantising and for counting arithmetic.
+    quantized: bool = False  # An int8 model rounds it.
+    reads_input: bool = False  # It multiplies the normalised input of its attention or feed-forward block.
+    rows: Literal["all", "text", "summaries", "blocks", "queries"] = "all"  # The rows that it multiplies.
+
+    @property
+    def decays(self) -> bool:
+        return self.use in ("matrix", "embedding")
+
+    @property
+    def keeps_dtype(self) -> bool:
+        """Whether it has a precision of its own, whatever the model computes in."""
+        return self.use in ("scale", "state")
+
+
+GAIN, BIAS = Role("gain", "ones"), Role("bias", "zeros")
+
+
+def declare(module: _Module, **roles: Role) -> _Module:
+    """Give the module's own tensors their roles, by their names within it."""
+    vars(module).setdefault("_roles", {}).update(roles)
+    return module
+
+
+def amend(module: _Module, group: ParameterGroup | None = None, **of_matrices: Any) -> _Module:
+    """Put all tensors in and below the module into a group, and change other traits of the matrices among them."""
+    for part in module.modules():
+        for name, role in vars(part).get("_roles", {}).items():
+            changes = of_matrices if role.use == "matrix" else {}
+            declare(part, **{name: replace(role, group=group or role.group, **changes)})
+    return module
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """All that is saved and loaded: parameters, and buffers. A tied head is listed once, as the embedding."""
+    yield from module.named_parameters()
+    yield from module.named_buffers()
+
+
+def declared_roles(module: nn.Module) -> dict[str, Role]:
+    """By tensor name, in and below any module, be it one of ours or not."""
+    return {
+        f"{path}.{name}".lstrip("."): role
+        for path, part in module.named_modules()
+        for name, role in vars(part).get("_roles", {}).items()
+        if getattr(part, name, None) is not None
+    }
+
+
+def tensors_with_roles(module: nn.Module) -> Iterator[tuple[str, Tensor, Role]]:
+    roles = declared_roles(module)
+    for name, tensor in named_tensors(module):
+        if name not in roles:
+            raise TypeError(f"{name} has no role; `declare` one in the module that makes it")
+        yield name, tensor, roles[name]

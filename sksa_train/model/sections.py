@@ -1,0 +1,230 @@
+"""The sections of a model's config. Recipes use these same classes, so each option is declared once."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
+
+from sksa_train.model.per_layer import Pattern
+
+MAX_EXPERTS = 1000  # On a GPU, a grouped product takes fewer than 1,024 groups.
+MAX_HEAD_DIM = 256
+MAX_WIDTH = 2**24
+MAX_POSITIONS = 2**24  # fp32 holds every position up to here.
+
+
+class ConfigError(ValueError):
+    """An impossible setting. `key` is relative to the section that was being built."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key} {problem}")
+        self.key, self.problem = key, problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    # Read by pydantic when a recipe is validated.
+    __pydantic_config__: ClassVar = {"extra": "forbid", "use_attribute_docstrings": True, "allow_inf_nan": False}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
+        arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
+        for item in fields(cls):
+            section = next((t for t in (item.type, *get_args(item.type)) if is_dataclass(t)), None)
+            if section and isinstance(values.get(item.name), Mapping):
+                arguments[item.name] = section.from_dict(values[item.name])  # type: ignore[union-attr]
+        return cls(**arguments)
+
+    def _require(self, condition: bool, key: str, rule: str) -> None:
+        if not condition:
+            raise ConfigError(key, f"is {getattr(self, key)!r}; {rule}")
+
+    def _require_positive(self, *keys: str) -> None:
+        for key in keys:
+            self._require(0 < getattr(self, key) < math.inf, key, "it must be positive")
+
+    def _require_width(self, *keys: str) -> None:
+        for key in keys:
+            self._require(0 < getattr(self, key) <= MAX_WIDTH, key, f"it must be positive and at most {MAX_WIDTH}")
+
+    def _require_at_most(self, most: float, *keys: str) -> None:
+        for key in keys:
+            self._require((getattr(self, key) or 0) <= most, key, f"the most is {most:,}")
+
+    def _require_head_dim(self, key: str) -> None:
+        size = getattr(self, key)
+        self._require(0 < size <= MAX_HEAD_DIM and size % 2 == 0, key, f"use an even size up to {MAX_HEAD_DIM}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeConfig(Section):
+    theta: float = 1e6
+    """The base of the rotary frequencies."""
+    type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    """How the frequencies are stretched for a longer context."""
+    factor: float = 1.0
+    """The stretch."""
+    original_max_position_embeddings: int | None = None
+    """The length before stretching, for `llama3` and `yarn`."""
+    low_freq_factor: float = 1.0
+    """`llama3`: pairs that turn fewer times than this within the original length are stretched."""
+    high_freq_factor: float = 4.0
+    """`llama3`: pairs that turn more often than this are kept."""
+    beta_slow: float = 1.0
+    """`yarn`: pairs that turn fewer times than this within the original length are stretched."""
+    beta_fast: float = 32.0
+    """`yarn`: pairs that turn more often than this are kept."""
+    truncate: bool = True
+    """`yarn`: round the ramp's ends to whole pairs."""
+    attention_factor: float | None = None
+    """`yarn`: scales queries and keys. By default 1 + 0.1 ln(factor)."""
+
+    def __post_init__(self) -> None:
+        self._require(1 < self.theta < math.inf, "theta", "it must be finite and above 1")
+        self._require(1 <= self.factor < math.inf, "factor", "it must be finite and at least 1")
+        self._require_at_most(1e30, "theta")
+        self._require_at_most(MAX_POSITIONS, "factor", "original_max_position_embeddings", "beta_slow", "beta_fast")
+        self._require_at_most(MAX_POSITIONS, "low_freq_factor", "high_freq_factor")
+        self._require_at_most(100, "attention_factor")
+        self._require(self.type != "default" or self.factor == 1, "factor", "set `type` too, or leave it at 1")
+        if self.type in ("llama3", "yarn"):
+            key = "original_max_position_embeddings"
+            self._require((self.original_max_position_embeddings or 0) > 0, key, f"{self.type} needs a length")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SummaryConfig(Section):
+    chunk_size: int = 8
+    """C: text tokens per summary row."""
+    window_chunks: Pattern = 128
+    """W: whole chunks that a KSA or C-KSA layer reads as text, besides the current one."""
+    group_size: Pattern = 32
+    """G: summaries that a C-KSA layer pools into one meta entry."""
+    pooling: Literal["mean", "scalar", "dimension_wise"] = "dimension_wise"
+    """How a C-KSA layer weighs the members of a group."""
+    mass_correction: bool = True
+    """Add ln G to a meta entry's logit."""
+    mix_coeff: float = 0.0
+    """Above 0, summary rows have Q, K and V projections of their own, mixed in with this weight."""
+
+    def __post_init__(self) -> None:
+        self._require_width("chunk_size")
+        self._require(0 <= self.mix_coeff <= 1, "mix_coeff", "it must lie in [0, 1]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexerConfig(Section):
+    budget: int = 4096
+    """Selected tokens per query, sinks included and the local window not."""
+    block_size: int = 4
+    """B: tokens that are selected together."""
+    local_window: int = 1024
+    """L: the latest tokens, which a query always sees."""
+    sink_tokens: int = 8
+    """The document's first tokens, which are always selected."""
+    heads: int = 8
+    """J: the indexer's query heads. They share one key."""
+    head_dim: int = 128
+    """e: the width of each."""
+    query_rank: int = 512
+    """r: the width of the query's bottleneck."""
+    rope_dim: int = 64
+    """R: dimensions of a head that are rotated; 0 for none."""
+    start: Literal["random", "backbone"] = "random"
+    """A new indexer's weights. `backbone` copies from its layer's queries and keys; a retrofit has it if it fits."""
+    kl_on_sinks: bool = True
+    """If false, as in a retrofit, the KL leaves out the sinks, which are selected anyway and hold most mass."""
+
+    if TYPE_CHECKING:  # Each subclass defines it, as a setting or as a constant.
+
+        @property
+        def teacher_pooling(self) -> str: ...
+
+    def __post_init__(self) -> None:
+        self._require_positive("budget", "block_size")
+        self._require_at_most(MAX_POSITIONS, "budget", "local_window")
+        self._require_width("heads", "query_rank")
+        self._require_head_dim("head_dim")
+        self._require(self.local_window >= 0, "local_window", "it must not be negative")
+        for key in ("budget", "sink_tokens"):
+            self._require(getattr(self, key) % self.block_size == 0, key, f"use a multiple of {self.block_size}")
+        self._require(0 <= self.sink_tokens <= self.budget, "sink_tokens", f"the budget is only {self.budget}")
+        rule = f"use an even size up to head_dim ({self.head_dim})"
+        self._require(0 <= self.rope_dim <= self.head_dim and self.rope_dim % 2 == 0, "rope_dim", rule)
+
+    @property
+    def top_k(self) -> int:
+        return self.budget // self.block_size
+
+    @property
+    def sink_blocks(self) -> int:
+        return self.sink_tokens // self.block_size
+
+    def first_position_with(self, n_candidates: int) -> int:
+        """The first query that has this many blocks to choose from."""
+        return n_candidates * self.block_size + self.local_window - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SksaConfig(IndexerConfig):
+    key_source: Literal["chunk_attention", "input_summary"] = "chunk_attention"
+    """A block's vector: its summary's attention over the block, or the summary row itself."""
+    qk_source: Literal["independent", "backbone"] = "independent"
+    """Whose queries and keys that attention uses."""
+    v_source: Literal["independent", "backbone"] = "independent"
+    """Whose values it uses."""
+    include_summary: bool = False
+    """Whether the summary attends to itself there. It can only when a block is a whole chunk."""
+    teacher_pooling: Literal["max", "sum"] = "max"
+    """How the KL's teacher pools a block's tokens."""
+
+    def __post_init__(self) -> None:
+        self._require(self.block_size in (2, 4, 8), "block_size", "use 2, 4 or 8, or a `dsa` layer for single tokens")
+        super().__post_init__()
+        self._require_positive("local_window")
+        if self.qk_source == "independent":
+            self._require(self.key_source == "chunk_attention", "key_source", "that needs qk_source: backbone")
+        else:
+            self._require(self.v_source == "backbone", "v_source", "that needs qk_source: independent")
+            needs_summary = self.key_source == "chunk_attention"
+            rule = "the backbone's summary attends to itself, so set it to true"
+            self._require(self.include_summary or not needs_summary, "include_summary", rule)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DsaConfig(IndexerConfig):
+    budget: int = 2048
+    """Selected tokens per query, sinks included and the local window not."""
+    block_size: Literal[1] = 1
+    """DSA selects single tokens."""
+    local_window: int = 0
+    """The latest tokens, which a query always sees. A retrofit has up to 128."""
+    sink_tokens: int = 0
+    """The document's first tokens, which are always selected. A retrofit has up to 4."""
+    rope_interleaved: bool = False
+    """Rotate neighbouring dimensions together, not the two halves."""
+
+    teacher_pooling: ClassVar[str] = "max"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeConfig(Section):
+    experts: int = 0
+    """Experts per layer; 0 for a model with none."""
+    top_k: int = 2
+    """How many of them each row goes through."""
+    intermediate_size: int = 0
+    """The width of each expert."""
+    renormalize: bool = True
+    """Scale the chosen experts' probabilities to add up to 1."""
+    layers: Pattern = 1
+    """Per layer, 1 for experts and 0 for a dense MLP."""
+
+    def __post_init__(self) -> None:
+        self._require(0 <= self.experts <= MAX_EXPERTS, "experts", f"use 0 to {MAX_EXPERTS}")
+        if self.experts:
+            self._require_width("intermediate_size")
+            self._require(0 < self.top_k <= self.experts, "top_k", f"use 1 to the number of experts ({self.experts})")
+        else:
+            self._require(not self.intermediate_size, "intermediate_size", "set `experts` too, or leave it at 0")
