@@ -234,7 +234,8 @@ def test_a_damaged_file_is_refused_or_still_consistent(tmp_path, file):
 
 def test_a_killed_writers_scratch_folder_is_removed_and_a_live_ones_is_not(tmp_path):
     def documents():
-        shutil.copytree(next(tmp_path.glob(".c.*")), tmp_path / ".c.k1lled_x")  # a copy holds no lock
+        (live,) = set(tmp_path.glob(".c.*")) - {tmp_path / ".c.my_notes"}
+        shutil.copytree(live, tmp_path / ".c.k1lled_x")  # a copy holds no lock
         write_corpus(tmp_path / "c", [np.array([2])], 9)
         yield np.array([1])
 

@@ -27,7 +27,8 @@ VARIANTS = {
     "small": [*SMALL_MOE, "model.sksa.start=backbone", "stop_after=5"],  # the last step has frozen experts
     # Routers start at zero, so every row first picks experts 0 and 1. Three chunks leave one of four ranks no rows.
     "idle": [*SMALL_MOE, "seq_len=24", "batch_size=1", "stop_after=2"],
-    "bf16": [*SMALL_MOE, "dtype=bfloat16", "stop_after=3", "checkpoint.every=9"],
+    # Every row takes every expert: under tp, bf16 rounds otherwise, and a row that changed experts would change much.
+    "bf16": [*SMALL_MOE, "model.moe.top_k=4", "dtype=bfloat16", "stop_after=3", "checkpoint.every=9"],
 }
 LAYOUTS = {
     "cp2-tp2-ep2": ("every kind", "parallel.cp=2 parallel.tp=2 parallel.ep=2 micro_batch_size=4"),
