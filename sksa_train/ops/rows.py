@@ -6,15 +6,22 @@ from torch import Tensor
 from sksa_train.ops.runtime.fusion import fused
 
 
+def unfused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """A weight with more bits than x keeps them, and the result is rounded once."""
+    if weight.dtype == x.dtype:
+        return F.rms_norm(x, weight.shape, weight, eps)
+    return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
+
+
 @fused
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x, weight.shape, weight, eps)
+    return unfused_rms_norm(x, weight, eps)
 
 
 @fused
 def _add_and_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     total = x + update
-    return total, F.rms_norm(total, weight.shape, weight, eps)
+    return total, unfused_rms_norm(total, weight, eps)
 
 
 def add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -25,6 +32,11 @@ def add_and_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -
 @fused
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
+
+
+@fused
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.gelu(gate, approximate="tanh") * up
 
 
 def top_experts(probabilities: Tensor, top_k: int) -> Tensor:
