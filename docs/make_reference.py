@@ -21,8 +21,9 @@ def _sections(schema: dict[str, Any], definitions: dict[str, Any], path: str) ->
     rows, nested = [], []
     for key, entry in schema["properties"].items():
         forms = (entry, entry.get("items", {}), *entry.get("anyOf", ()))
-        if reference := next((form["$ref"] for form in forms if "$ref" in form), None):
-            nested.append((definitions[reference.rpartition("/")[2]], f"{path}{key}{'.NAME' * ('items' in entry)}."))
+        reference = next((form["$ref"] for form in forms if "$ref" in form), "")
+        if (section := definitions.get(reference.rpartition("/")[2])) and section not in (x for x, _ in nested):
+            nested.append((section, f"{path}{key}{'.NAME' * ('items' in entry)}."))
         if "description" in entry:
             default = "required" if key in schema.get("required", ()) else f"`{json.dumps(entry.get('default'))}`"
             choices = f" One of {', '.join(f'`{x}`' for x in entry['enum'])}." if "enum" in entry else ""

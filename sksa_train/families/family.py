@@ -7,18 +7,20 @@ from sksa_train.errors import UserError
 from sksa_train.families.keys.checks import SIZES, Keys, Values, refuse_others, transformers_config
 from sksa_train.families.keys.rope import read_rope, write_rope
 from sksa_train.families.keys.versions import EXPERTS_AND_INT8_VERSION, PLAIN_VERSION, VERSION_KEY
-from sksa_train.families.keys.windows import refuse_windows
+from sksa_train.families.keys.windows import read_windows
 from sksa_train.families.naming import Naming
 from sksa_train.model.config import ModelConfig
 
 # Every `config.json` has these under the names that `ModelConfig` gives them.
 COMMON_KEYS = (*SIZES, "tie_word_embeddings", "rms_norm_eps", "initializer_range")
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_pytorch_tanh"}
 
 
 class Family:
     model_type: ClassVar[str]
     architecture: ClassVar[str]  # the name of its causal LM class
     stated: ClassVar[tuple[str, ...]] = ()  # further options that its files have under `ModelConfig`'s names
+    activation_key: ClassVar[str] = "hidden_act"
     namings: ClassVar[tuple[Naming, ...]] = (Naming(),)  # All of these are read, and an export has the first.
 
     def read(self, file: Keys) -> Values:
@@ -27,20 +29,25 @@ class Family:
 
     def write(self, config: ModelConfig) -> dict[str, Any]:
         """The `config.json` of an export."""
-        file = {key: getattr(config, key) for key in (*COMMON_KEYS, *self.stated)} | write_rope(config.rope)
-        file |= {"hidden_act": "silu", "attention_dropout": 0.0, "use_cache": True}
+        file = {key: getattr(config, key) for key in (*COMMON_KEYS, *self.stated)} | self.write_rope(config)
+        file |= {self.activation_key: config.hidden_act, "attention_dropout": 0.0, "use_cache": True}
         version = EXPERTS_AND_INT8_VERSION if config.expert_layers else PLAIN_VERSION
         return file | {"model_type": self.model_type, "architectures": [self.architecture], VERSION_KEY: version}
 
     def read_common(self, keys: Keys, file: Keys) -> Values:
         """`keys` is `file` with its defaults filled in. Dropout is passed over, since it does not change the logits."""
         refuse_others(keys, {"is_causal": True})
-        if keys.get("hidden_act", "silu") not in ("silu", "swish"):
-            raise UserError(f"hidden_act is {keys['hidden_act']!r}; only 'silu' is supported")
+        if (activation := keys.get(self.activation_key, "silu")) not in _ACTIVATIONS:
+            raise UserError(f"{self.activation_key} is {activation!r}; only {', '.join(_ACTIVATIONS)} are supported")
         values = {key: keys[key] for key in (*COMMON_KEYS, *self.stated) if key in keys or key in SIZES}
-        values |= read_rope(keys["rope_parameters"], keys["max_position_embeddings"], file)
-        refuse_windows(keys, values["max_position_embeddings"])
-        return values
+        return values | {"hidden_act": _ACTIVATIONS[activation]} | self.read_rope(keys, file)
+
+    def read_rope(self, keys: Keys, file: Keys) -> Values:
+        """The model's `rope`, and the length that it gives."""
+        return read_rope(keys["rope_parameters"], keys["max_position_embeddings"], file)
+
+    def write_rope(self, config: ModelConfig) -> dict[str, Any]:
+        return write_rope(config.rope)
 
 
 class StockFamily(Family):
@@ -48,10 +55,19 @@ class StockFamily(Family):
 
     config_class: ClassVar[str]
     fixed: ClassVar[Keys] = {}  # the options that its code has with no key to say so, where they are not the default
+    rotates_partly: ClassVar[bool] = False  # whether its code heeds `partial_rotary_factor`
+    wrappers: ClassVar[tuple[str, ...]] = ()  # the multimodal types whose language model usually is of this family
 
     def read(self, file: Keys) -> Values:
         keys = self.declared_keys(file)
-        return self.read_common(keys, file) | dict(self.fixed) | self.read_options(keys) | {"family": self.model_type}
+        values = self.read_common(keys, file) | read_windows(keys) | dict(self.fixed) | self.read_options(keys)
+        for rope in filter(None, (values["rope"], values.get("sliding_rope"))):
+            refuse_others(rope, {} if self.rotates_partly else {"partial_rotary_factor": 1})
+        # Published files give a window of the whole length for none. Those layers reach all text, and can be converted.
+        hides_nothing = (keys.get("sliding_window") or 0) >= values["max_position_embeddings"]
+        if hides_nothing and not values.get("sliding_rope") and VERSION_KEY not in file:
+            values["sliding_window"] = 0
+        return values | {"family": self.model_type}
 
     def write(self, config: ModelConfig) -> dict[str, Any]:
         """It may leave out what the family cannot say. The registry finds that out by reading the result back."""

@@ -8,7 +8,7 @@ from sksa_train.families.keys.checks import Keys, Values
 from sksa_train.families.keys.sparse import SKSA_KEYS, WINDOWED_KEY
 from sksa_train.families.keys.versions import VERSION_KEY
 from sksa_train.families.qwen3 import Qwen3
-from sksa_train.families.sksa import FAMILY_KEY, Sksa
+from sksa_train.families.sksa import FAMILY_KEY, Sksa, backbone_options
 from sksa_train.model.attention.patterns.summarised import Summarised
 from sksa_train.model.config import ModelConfig
 
@@ -56,6 +56,9 @@ def ksa_obstacles(config: ModelConfig) -> Iterator[str]:
         return
     if not config.qk_norm or config.mlp_bias:
         yield "it needs a Qwen3 backbone, with qk_norm and without mlp_bias"
+    lacking = [*backbone_options(config), *["hidden_act"] * (config.hidden_act != "silu")]
+    if lacking := lacking + ["rope.partial_rotary_factor"] * (config.rope.partial_rotary_factor != 1):
+        yield f"it needs a Qwen3 backbone, which has no {', '.join(lacking)}"
     if config.rope.type != "default":
         yield f"its format has no RoPE scaling, and rope.type is {config.rope.type}"
     if config.chunk_size != 8:

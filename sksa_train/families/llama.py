@@ -10,3 +10,4 @@ class Llama(StockFamily):
     model_type, config_class, architecture = "llama", "LlamaConfig", "LlamaForCausalLM"
     stated = ("attention_bias", "mlp_bias")
     fixed: ClassVar[Keys] = {"qk_norm": False}
+    wrappers = ("llava",)

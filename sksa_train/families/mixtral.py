@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from sksa_train.families.family import StockFamily
 from sksa_train.families.keys.checks import Keys, Values, check_size
 from sksa_train.families.keys.experts import read_experts
+from sksa_train.families.keys.windows import write_window
 from sksa_train.families.naming import STACKED_EXPERTS, Naming
 from sksa_train.model.config import ModelConfig
 
@@ -22,4 +23,4 @@ class Mixtral(StockFamily):
     def write_options(self, config: ModelConfig) -> dict[str, Any]:
         moe = config.moe
         sizes = {"num_local_experts": moe.experts, "intermediate_size": moe.intermediate_size}
-        return sizes | {"num_experts_per_tok": moe.top_k, "sliding_window": None}
+        return sizes | {"num_experts_per_tok": moe.top_k} | write_window(config)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 class Naming(NamedTuple):
     renamed: Mapping[str, str] = {}  # For a module of a layer, the name that the files give it.
+    fused: Mapping[str, tuple[str, ...]] = {}  # For a stored projection, those of the model whose rows it joins.
     per_expert: tuple[str, str, str] | None = None  # Gate, up and down, where each expert has tensors of its own.
     joined: bool = False  # If not, whether `gate_up_proj` is [E, 2 I, H], and not the model's [E, 2, I, H].
 

@@ -5,6 +5,7 @@ from typing import Any
 from sksa_train.families.family import StockFamily
 from sksa_train.families.keys.checks import Keys, Values
 from sksa_train.families.keys.experts import read_experts, write_experts
+from sksa_train.families.keys.windows import write_qwen_windows
 from sksa_train.families.naming import STACKED_EXPERTS, Naming
 from sksa_train.model.config import ModelConfig
 
@@ -18,4 +19,4 @@ class Qwen3Moe(StockFamily):
         return read_experts(keys)
 
     def write_options(self, config: ModelConfig) -> dict[str, Any]:
-        return write_experts(config)
+        return write_experts(config) | write_qwen_windows(config)

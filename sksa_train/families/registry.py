@@ -5,6 +5,7 @@ from typing import Any
 
 from sksa_train.errors import UserError
 from sksa_train.families.family import Family, StockFamily
+from sksa_train.families.gemma3 import Gemma3
 from sksa_train.families.keys.checks import SIZES, Keys, check_sizes, stated_keys
 from sksa_train.families.keys.rope import write_rope
 from sksa_train.families.keys.sparse import read_sparse_layers
@@ -12,9 +13,12 @@ from sksa_train.families.keys.versions import FORMAT_VERSION, VERSION_KEY
 from sksa_train.families.ksa import Ksa
 from sksa_train.families.llama import Llama
 from sksa_train.families.mixtral import Mixtral
+from sksa_train.families.phi3 import Phi3
+from sksa_train.families.qwen2 import Qwen2
 from sksa_train.families.qwen3 import Qwen3
 from sksa_train.families.qwen3_moe import Qwen3Moe
 from sksa_train.families.sksa import Sksa
+from sksa_train.families.smollm3 import SmolLM3
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.sections import ConfigError
 
@@ -24,16 +28,25 @@ STOCK_FAMILIES: tuple[StockFamily, ...] = (
     Llama(),
     Qwen3Moe(),
     Mixtral(),
+    Qwen2(),
+    Phi3(),
+    SmolLM3(),
+    Gemma3(),
 )
 FAMILIES: dict[str, Family] = {family.model_type: family for family in (*STOCK_FAMILIES, Sksa(), Ksa())}
+# For each multimodal type, the usual type of its language model.
+WRAPPERS = {wrapper: family.model_type for family in STOCK_FAMILIES for wrapper in family.wrappers}
 
 # These change no result of an unconverted model, or else its layers' specs hold what they say.
-_NOT_COMPARED = ("family", "max_position_embeddings", "layers", "sparse", "summary", "sksa", "dsa", "rope", "moe")
+_NOT_COMPARED = (
+    *("family", "max_position_embeddings", "sparse", "summary", "sksa", "dsa"),
+    *("layers", "sliding_window", "rope", "sliding_rope", "rope_layers", "moe"),
+)
 
 
 def family_of(file: Keys) -> Family:
     if not isinstance(model_type := file.get("model_type"), str) or model_type not in FAMILIES:
-        raise UserError(f"model_type {model_type!r} is not supported; use one of {', '.join(FAMILIES)}")
+        raise UserError(f"model_type {model_type!r} is not supported; use one of {', '.join([*FAMILIES, *WRAPPERS])}")
     return FAMILIES[model_type]
 
 
@@ -78,7 +91,9 @@ def _computes(family: StockFamily, config: ModelConfig) -> bool:
 def _computation(config: ModelConfig) -> dict[str, Any]:
     """What two configs have in common exactly if they compute the same."""
     values = {item.name: getattr(config, item.name) for item in fields(config) if item.name not in _NOT_COMPARED}
-    values["layers"] = [(layer.pattern, write_rope(layer.rope), layer.has_experts) for layer in config.layer_specs]
+    values["layers"] = [(x.pattern, x.rope and write_rope(x.rope), x.has_experts) for x in config.layer_specs]
+    values["softmax_scale"] = config.attention_scale
+    values["attention_output_bias"] = config.attention_bias and config.attention_output_bias
     if config.expert_layers:
         values["moe"] = replace(config.moe, layers=1)
     if len(config.expert_layers) == config.num_hidden_layers:

@@ -14,8 +14,10 @@ from torch import Tensor
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, list_checkpoints, newest_intact
 from sksa_train.errors import UserError
+from sksa_train.families.frequencies import scaled_frequencies
+from sksa_train.families.multimodal import language_model_keys
 from sksa_train.families.naming import Naming
-from sksa_train.families.registry import family_of, read_config
+from sksa_train.families.registry import WRAPPERS, family_of, read_config
 from sksa_train.hf.carried.tokenizer import has_tokenizer
 from sksa_train.hf.files.folder import CONFIG, locate, read_config_file, refuse_adapter, refuse_own_code
 from sksa_train.hf.files.int8_config import is_int8
@@ -96,12 +98,17 @@ class HuggingFaceSource:
         self.name = name
         folder = locate(name, ["*.json"])
         refuse_adapter(name, folder)
-        self.file = read_config_file(folder)
+        self.file = whole = read_config_file(folder)
+        self.is_multimodal = (wrapper := str(whole.get("model_type"))) in WRAPPERS
         try:
+            if self.is_multimodal:
+                self.file = language_model_keys(whole, WRAPPERS[wrapper])
             self.config, self.int8 = read_config(self.file), is_int8(self.file)
         except UserError as error:
             raise UserError(f"{name}/{CONFIG}: {error}") from None
-        refuse_own_code(name, self.file)
+        refuse_own_code(name, whole)
+        if self.is_multimodal:
+            warnings.warn(f"{name} is multimodal ({wrapper}); only its language model is taken", stacklevel=1)
         self.tokenizer = name if has_tokenizer(folder) else None
         if self.config.tie_word_embeddings and (download or Path(name).is_dir()):
             with suppress(UserError):  # `plan` needs no weights, and whoever reads them is told again
@@ -117,16 +124,24 @@ class HuggingFaceSource:
         return StoredTensors(weight_files(self.name, self.file.get("transformers_weights")))
 
     @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return stored_shapes(self.config, self.int8)
+
+    @cached_property
     def naming(self) -> Naming:
         """How the files name the tensors, once all are known to be what the config describes."""
         if not (stored := self._weights.entries):
             raise UserError(f"{self.name} has no weights in model.safetensors, pytorch_model.bin or shards of either")
         if self.config.tie_word_embeddings and not self._weights.tie_head():
             raise UserError(f"{self.name}: {HEAD} is not the embedding; download it, and name the folder to untie them")
-        own = stored_shapes(self.config, self.int8)
+        shapes = self._shapes
         # The naming that finds the most tensors is the files' own, or else the best one to name the fault in.
-        naming = max(family_of(self.file).namings, key=lambda x: len(named_shapes(own, x).keys() & stored.keys()))
-        self._weights.check(named_shapes(own, naming), self.name)
+        naming = max(family_of(self.file).namings, key=lambda x: len(named_shapes(shapes, x).keys() & stored.keys()))
+        unused = self._weights.check(named_shapes(shapes, naming), self.name)
+        # Leaving out the other towers of a multimodal model has been announced already.
+        if unused := [name for name in unused if not self.is_multimodal or name.startswith("model.layers.")]:
+            listed = unused[0] + f" and {len(unused) - 1} more" * (len(unused) > 1)
+            warnings.warn(f"{self.name}: left out {listed}, which config.json's model does not have", stacklevel=1)
         return naming
 
     def fill(self, pieces: Iterable[Piece]) -> None:
@@ -136,12 +151,12 @@ class HuggingFaceSource:
         for piece in pieces:
             if piece.name == SUMMARY_EMBEDDING:
                 piece = Piece(EMBEDDING, (), (self.config.vocab_size, *piece.offset), piece.data[None])
-            yield from stored_pieces(piece, naming)
+            yield from stored_pieces(piece, naming, self._shapes)
 
 
 def empty_model(config: ModelConfig, int8: bool, dtype: torch.dtype, device: torch.device | str = "meta") -> CausalLM:
     with torch.device(device):
-        return CausalLM(config, Int8Factory() if int8 else Factory(), dtype)
+        return CausalLM(config, (Int8Factory if int8 else Factory)(scaled_frequencies), dtype)
 
 
 def stored_tensors(config: ModelConfig, int8: bool, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sksa_train.model.config import ModelConfig
 from sksa_train.model.sequence.store import Store
 from sksa_train.model.sequence.streams import TEXT, KeyArray, Segments, Stream
 from sksa_train.model.sequence.view import OperatorOptions, View
@@ -21,12 +22,14 @@ _PLANNED_GROWTH = 4096  # tokens of the whole batch, since an expected length is
 class Cache:
     """What later tokens need of earlier ones, for a batch of sequences of any lengths.
 
-    `expected_length` lets it allocate once where it would otherwise grow now and then.
+    `expected_length` lets it allocate once where it would otherwise grow now and then. Under LongRoPE it also chooses
+    the factors, which are then fixed. Without it, each sequence's first tokens choose them.
     """
 
     def __init__(self, expected_length: int = 0) -> None:
         self.expected_length = expected_length
         self.lengths = np.zeros(0, dtype=np.int64)
+        self.whole_lengths = self.lengths  # what RoPE takes each sequence's final length to be
         self.columns = 0  # of `input_ids` so far, padding included
         self.reserved = 0  # tokens per sequence
         self.sparse: bool | None = None  # A cache cannot change this, since dense passes store no index keys.
@@ -37,12 +40,19 @@ class Cache:
     def nbytes(self) -> int:
         return sum(x.nbytes for store in self.stores.values() for arrays in store.arrays.values() for x in arrays)
 
-    def reserve(self, counts: np.ndarray, chunk_size: int) -> None:
+    def reserve(self, counts: np.ndarray, config: ModelConfig) -> None:
         """Prepare for this many more tokens in each sequence."""
         if not len(self.lengths):
             self.lengths, self._shared = np.zeros_like(counts), np.zeros((len(counts),) * 2, dtype=np.int64)
+            self.whole_lengths = np.maximum(counts, self.expected_length)
         if len(counts) != len(self.lengths):
             raise ValueError(f"the cache holds {len(self.lengths)} sequences, and the input has {len(counts)}")
+        for switch in config.longrope_switches:
+            if ((self.whole_lengths <= switch) & (self.lengths + counts > switch)).any():
+                raise ValueError(
+                    f"this cache holds keys with LongRoPE's short factors, which serve up to {switch} tokens; "
+                    "start a new one whose expected_length is that of the whole sequence"
+                )
         needed = max(1, int((self.lengths + counts).max()))
         if needed > self.reserved:
             if needed <= self.expected_length:
@@ -50,7 +60,7 @@ class Cache:
             else:
                 wanted = needed + max(_LEAST_GROWTH, needed // 32)
             # Whole chunks, so that block b of the index keys is block b of the text keys in every sequence.
-            self.reserved = -(-wanted // chunk_size) * chunk_size
+            self.reserved = -(-wanted // config.chunk_size) * config.chunk_size
 
     def advance(self, counts: np.ndarray, chunk_size: int, device: torch.device) -> View:
         """The view of the next tokens. It must go through every layer, once."""
@@ -79,6 +89,7 @@ class Cache:
         np.fill_diagonal(self._shared, self.lengths)
         shared = self._shared[np.arange(len(source)) % len(self.lengths), source]
         self.lengths, self._shared = self.lengths[source], self._shared[np.ix_(source, source)]
+        self.whole_lengths = self.whole_lengths[source]
         for store in self.stores.values():
             store.reorder(source, self.lengths, shared)
 
@@ -88,7 +99,7 @@ class CachedView(View):
 
     def __init__(self, cache: Cache, segments: Segments, chunk_size: int, device: torch.device) -> None:
         super().__init__(segments.stop, chunk_size, device, segments)
-        self.decode_cache = cache
+        self.decode_cache, self.whole_lengths = cache, cache.whole_lengths
         self.is_step = bool((segments.stop - segments.start == 1).all())
         self.is_mid_chunk = bool((segments.stop // chunk_size == segments.start // chunk_size).all())
 

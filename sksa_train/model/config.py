@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from sksa_train.model.attention.kinds import KINDS, LayerSpec
 from sksa_train.model.per_layer import MAX_LAYERS, Entry, Pattern, expand
@@ -20,7 +20,14 @@ from sksa_train.model.sections import (
     SummaryConfig,
 )
 
-_PER_LAYER_KEYS = ("layers", "summary.window_chunks", "summary.group_size", "moe.layers")
+_PER_LAYER_KEYS = (
+    "layers",
+    "sliding_window",
+    "rope_layers",
+    "summary.window_chunks",
+    "summary.group_size",
+    "moe.layers",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,15 +51,29 @@ class ModelConfig(Section):
     family: str | None = None
     """The `model_type` that the model came from. It changes no result, and is a dense export's first choice of type."""
     layers: Pattern = "dense"
-    """Each layer's kind: dense, full, ksa, cksa, sksa or dsa."""
+    """Each layer's kind: dense, full, ksa, cksa, sksa or dsa. A layer with a `sliding_window` is always `sliding`."""
+    sliding_window: Pattern = 0
+    """Per layer, how many of the latest tokens a row reads, itself included; 0 for a layer that reaches all text."""
     sparse: bool = True
     """Whether S-KSA and DSA layers use their routes at inference. If not, they attend densely."""
     qk_norm: bool = True
     """RMSNorm on each head's query and key: true for Qwen3, false for Llama."""
     attention_bias: bool = False
     """Biases on the attention projections."""
+    attention_output_bias: bool = True
+    """Whether `attention_bias` covers the output projection too. In Qwen2 it does not."""
     mlp_bias: bool = False
     """Biases on a dense MLP's projections."""
+    hidden_act: Literal["silu", "gelu_pytorch_tanh"] = "silu"
+    """The activation of a dense MLP's gate."""
+    softmax_scale: float | None = None
+    """Multiplies attention's logits. By default 1 / sqrt(head_dim)."""
+    zero_centered_norms: bool = False
+    """The backbone's RMSNorms multiply by 1 + weight, as Gemma's do."""
+    output_norms: bool = False
+    """An RMSNorm on the output of each attention and feed-forward block, as Gemma has."""
+    scale_embeddings: bool = False
+    """Multiply embeddings by sqrt(hidden_size), as Gemma does."""
     tie_word_embeddings: bool = False
     """The head is the embedding table."""
     rms_norm_eps: float = 1e-6
@@ -60,6 +81,10 @@ class ModelConfig(Section):
     initializer_range: float = 0.02
     """The standard deviation of new backbone weights."""
     rope: RopeConfig = field(default_factory=RopeConfig)
+    sliding_rope: RopeConfig | None = None
+    """The RoPE of sliding layers, with the keys of `rope`, if it differs from that."""
+    rope_layers: Pattern = 1
+    """Per layer, 1 for RoPE, and 0 for a layer that rotates nothing, not even in its indexer."""
     summary: SummaryConfig = field(default_factory=SummaryConfig)
     sksa: SksaConfig = field(default_factory=SksaConfig)
     dsa: DsaConfig = field(default_factory=DsaConfig)
@@ -76,10 +101,29 @@ class ModelConfig(Section):
         self._require_head_dim("head_dim")
         rule = f"it must divide num_attention_heads ({self.num_attention_heads})"
         self._require(self.num_attention_heads % self.num_key_value_heads == 0, "num_key_value_heads", rule)
+        self._require(self.hidden_act in ("silu", "gelu_pytorch_tanh"), "hidden_act", "use silu or gelu_pytorch_tanh")
+        self._require(self.hidden_act == "silu" or not self.expert_layers, "hidden_act", "experts have only silu")
+        self._require(1e-6 <= self.attention_scale <= 100, "softmax_scale", "use 1e-6 to 100")
+        for section in ("rope", "sliding_rope"):
+            if rope := getattr(self, section):
+                rope.check_fits(self.head_dim, section)
+        self._check_conversion()
         if "sksa" in self.kinds:
             self._check_blocks()
         if self.summary.mix_coeff and not self.has_summaries:
             raise ConfigError("summary.mix_coeff", "is above 0, but no layer has summaries; set `layers` too")
+
+    def _check_conversion(self) -> None:
+        """Sliding layers stay as they are, so a kind that is named for them alone would silently not be there."""
+        free = [index for index, layer in enumerate(self.layer_specs) if layer.kind != "sliding"]
+        named = {str(name) for name in self.per_layer["layers"] if not KINDS[str(name)].is_stock}
+        # An export calls a sliding layer among summary rows a Full one, which it is but for its window.
+        if not (lost := named - self.kinds - ({"full"} if self.has_summaries else set())):
+            return
+        if not free:
+            problem = "every layer has a sliding window, so there is nothing to convert; to lift the windows and train"
+            raise ConfigError("layers", f"names {min(lost)}, but {problem} without them, set sliding_window to 0")
+        raise ConfigError("layers", f"names {min(lost)} only for sliding layers, which stay so; the others are {free}")
 
     def _check_blocks(self) -> None:
         block, chunk = self.sksa.block_size, self.summary.chunk_size
@@ -122,16 +166,23 @@ class ModelConfig(Section):
         return tuple(map(self._layer_spec, range(self.num_hidden_layers)))
 
     def _layer_spec(self, index: int) -> LayerSpec:
-        name = str(self.per_layer["layers"][index])
-        if name not in KINDS:
-            raise ConfigError("layers", f"names the kind {name!r}; use {', '.join(KINDS)}")
+        name = self._kind_names[index]
         kind, has_experts = KINDS[name], self.number_of_layer("moe.layers", index, 0, 1) and self.moe.experts
         indexer = getattr(self, kind.indexer.section) if kind.indexer else None
-        return LayerSpec(name, kind.pattern(self, index), indexer, self.rope, bool(has_experts))
+        rope = self.sliding_rope if name == "sliding" and self.sliding_rope else self.rope
+        rotates = self.number_of_layer("rope_layers", index, 0, 1)
+        return LayerSpec(name, kind.pattern(self, index), indexer, rope if rotates else None, bool(has_experts))
+
+    @cached_property
+    def _kind_names(self) -> tuple[str, ...]:
+        if unknown := [name for name in self.per_layer["layers"] if name not in KINDS]:
+            raise ConfigError("layers", f"names the kind {unknown[0]!r}; use {', '.join(KINDS)}")
+        names = enumerate(map(str, self.per_layer["layers"]))
+        return tuple("sliding" if self.number_of_layer("sliding_window", index, 0) else name for index, name in names)
 
     @cached_property
     def kinds(self) -> frozenset[str]:
-        return frozenset(layer.kind for layer in self.layer_specs)
+        return frozenset(self._kind_names)
 
     @cached_property
     def has_summaries(self) -> bool:
@@ -142,6 +193,16 @@ class ModelConfig(Section):
     def is_converted(self) -> bool:
         """Whether any layer is of a kind that no stock architecture has."""
         return not all(KINDS[name].is_stock for name in self.kinds)
+
+    @property
+    def attention_scale(self) -> float:
+        return self.head_dim**-0.5 if self.softmax_scale is None else self.softmax_scale
+
+    @cached_property
+    def longrope_switches(self) -> frozenset[int]:
+        """The lengths past which a document has LongRoPE's long factors."""
+        ropes = (layer.rope for layer in self.layer_specs if layer.rope and layer.rope.type == "longrope")
+        return frozenset(rope.original_max_position_embeddings or 0 for rope in ropes)
 
     @property
     def chunk_size(self) -> int:

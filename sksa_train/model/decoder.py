@@ -27,16 +27,23 @@ from sksa_train.ops.matmul import linear
 class DecoderLayer(nn.Module):
     def __init__(self, config: ModelConfig, index: int, factory: Factory) -> None:
         super().__init__()
-        self.input_layernorm = ResidualNorm(config.hidden_size, config.rms_norm_eps, factory.arithmetic)
+        width, eps, zero_centered = config.hidden_size, config.rms_norm_eps, config.zero_centered_norms
+        self.input_layernorm = ResidualNorm(width, eps, factory.arithmetic, zero_centered)
         self.self_attn = Attention(config, index, factory)
-        self.post_attention_layernorm = ResidualNorm(config.hidden_size, config.rms_norm_eps, factory.arithmetic)
+        # As in Llama, this is the norm before the feed-forward block.
+        self.post_attention_layernorm = ResidualNorm(width, eps, factory.arithmetic, zero_centered)
         self.mlp = (MixtureOfExperts if config.layer_specs[index].has_experts else MLP)(config, factory)
+        self.attention_output_norm = RMSNorm(width, eps, zero_centered) if config.output_norms else None
+        self.mlp_output_norm = RMSNorm(width, eps, zero_centered) if config.output_norms else None
 
     def forward(self, hidden: Tensor, context: ForwardContext, state: LayerState) -> tuple[Tensor, Losses]:
         hidden, normed = self.input_layernorm(hidden, None, context.backend)
         update, losses = self.self_attn(normed, context, state)
+        if self.attention_output_norm:
+            update = self.attention_output_norm(update)
         hidden, normed = self.post_attention_layernorm(hidden, update, context.backend)
-        return hidden + self.mlp(normed, context, state, losses), losses
+        update = self.mlp(normed, context, state, losses)
+        return hidden + (self.mlp_output_norm(update) if self.mlp_output_norm else update), losses
 
 
 class Decoder(nn.Module):
@@ -48,7 +55,7 @@ class Decoder(nn.Module):
             self.summary_embedding = nn.Parameter(torch.empty(config.hidden_size))
             declare(self, summary_embedding=Role("embedding", group="summary"))
         self.layers = nn.ModuleList(DecoderLayer(config, index, factory) for index in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, config.zero_centered_norms)
 
     def summary_row(self, device: torch.device) -> Tensor:
         return self.summary_embedding
@@ -62,6 +69,8 @@ class Decoder(nn.Module):
         if self.config.has_summaries and not context.as_dense_model:
             n_summaries = len(context.view.last_positions(context.view.chunk_size))
             hidden = torch.cat([hidden, self.summary_row(tokens.device).expand(n_summaries, -1)])
+        if self.config.scale_embeddings:  # Gemma was trained with the scale rounded to the model's dtype.
+            hidden = hidden * torch.tensor(self.config.hidden_size**0.5, dtype=hidden.dtype, device="cpu").item()
         losses = []
         for layer, state in zip(self.layers, states, strict=True):
             if context.recompute and torch.is_grad_enabled():

@@ -40,7 +40,7 @@ def read_batch(
         if cache.sparse not in (None, sparse):
             raise ValueError(f"this cache was filled with sparse={cache.sparse}; keep that, or start a new one")
         cache.sparse = sparse
-        cache.reserve(real.sum(1), chunk)
+        cache.reserve(real.sum(1), decoder.config)
         cache.columns += length
         if not torch.is_grad_enabled():
             piece = max(_LEAST_PIECE, (_CPU_PIECE_ROWS if input_ids.is_cpu else _DEVICE_PIECE_ROWS) // batch)

@@ -22,6 +22,11 @@ def expand(pattern: Entry | Sequence[Entry], n_layers: int) -> tuple[Entry, ...]
     return entries * (n_layers // len(entries))
 
 
+def shortest(entries: Sequence[Entry]) -> Pattern:
+    """One value if all layers have the same."""
+    return entries[0] if len(set(entries)) == 1 else tuple(entries)
+
+
 def parse(text: str) -> Entry | list[Entry]:
     """Integers, names, [lists], +, * and parentheses, with Python's meaning."""
     if len(text) > MAX_PATTERN_CHARACTERS:

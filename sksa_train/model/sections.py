@@ -61,12 +61,12 @@ class Section:
 class RopeConfig(Section):
     theta: float = 1e6
     """The base of the rotary frequencies."""
-    type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    type: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
     """How the frequencies are stretched for a longer context."""
     factor: float = 1.0
     """The stretch."""
     original_max_position_embeddings: int | None = None
-    """The length before stretching, for `llama3` and `yarn`."""
+    """The length before stretching, for `llama3`, `yarn` and `longrope`."""
     low_freq_factor: float = 1.0
     """`llama3`: pairs that turn fewer times than this within the original length are stretched."""
     high_freq_factor: float = 4.0
@@ -78,7 +78,13 @@ class RopeConfig(Section):
     truncate: bool = True
     """`yarn`: round the ramp's ends to whole pairs."""
     attention_factor: float | None = None
-    """`yarn`: scales queries and keys. By default 1 + 0.1 ln(factor)."""
+    """`yarn` and `longrope`: scales queries and keys. By default it follows from `factor`, as in transformers."""
+    short_factor: tuple[float, ...] = ()
+    """`longrope`: what each pair's frequency is divided by, in a document of up to the original length."""
+    long_factor: tuple[float, ...] = ()
+    """`longrope`: the same in a longer document."""
+    partial_rotary_factor: float = 1.0
+    """The share of a head's dimensions that is rotated. They are its first ones."""
 
     def __post_init__(self) -> None:
         self._require(1 < self.theta < math.inf, "theta", "it must be finite and above 1")
@@ -88,9 +94,23 @@ class RopeConfig(Section):
         self._require_at_most(MAX_POSITIONS, "low_freq_factor", "high_freq_factor")
         self._require_at_most(100, "attention_factor")
         self._require(self.type != "default" or self.factor == 1, "factor", "set `type` too, or leave it at 1")
-        if self.type in ("llama3", "yarn"):
+        if self.type in ("llama3", "yarn", "longrope"):
             key = "original_max_position_embeddings"
-            self._require((self.original_max_position_embeddings or 0) > 0, key, f"{self.type} needs a length")
+            self._require((self.original_max_position_embeddings or 0) > 1, key, f"{self.type} needs a length")
+        self._require(0 < self.partial_rotary_factor <= 1, "partial_rotary_factor", "it must lie in (0, 1]")
+
+    def width(self, head_dim: int) -> int:
+        """How many dimensions of such a head are rotated."""
+        return int(head_dim * self.partial_rotary_factor)
+
+    def check_fits(self, head_dim: int, section: str) -> None:
+        if not (width := self.width(head_dim)) or width % 2:
+            problem = f"leaves {width} of a head's {head_dim} dimensions to rotate; that must be an even number above 0"
+            raise ConfigError(f"{section}.partial_rotary_factor", problem)
+        for key in ("short_factor", "long_factor") if self.type == "longrope" else ():
+            factors = getattr(self, key)
+            if len(factors) != width // 2 or not all(1e-6 <= factor <= MAX_POSITIONS for factor in factors):
+                raise ConfigError(f"{section}.{key}", f"must hold {width // 2} positive numbers, one per rotated pair")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from megatron.core import ModelParallelConfig, tensor_parallel
 from torch import Tensor, nn
 
+from sksa_train.families.frequencies import scaled_frequencies
 from sksa_train.model.feed_forward.experts import Experts
 from sksa_train.model.layers.factory import Factory
 from sksa_train.model.layers.tensor_parallel import TensorParallel
@@ -50,6 +51,7 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
 
 class MegatronFactory(Factory):
     def __init__(self, mesh: Mesh, dtype: torch.dtype) -> None:
+        super().__init__(scaled_frequencies)
         self.tp, self.ep = _TensorParallelGroup(mesh.tp), mesh.ep
         # "CPU initialisation" only means that the layers allocate on the default device.
         config = ModelParallelConfig(

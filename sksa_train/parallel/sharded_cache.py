@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sksa_train.model.cache import Cache, CachedView
+from sksa_train.model.config import ModelConfig
 from sksa_train.model.context import ForwardContext
 from sksa_train.model.decoder import Decoder
 from sksa_train.model.sequence.streams import ALL_TEXT, KeyArray, Segments, Stream
@@ -39,7 +40,7 @@ class ShardedCache(Cache):
         """Take the whole chunks of prompt [T] before its last token, and return the rest."""
         chunk = decoder.config.chunk_size
         taken = (len(prompt) - 1) // chunk * chunk
-        self.reserve(np.array([taken]), chunk)
+        self.reserve(np.array([taken]), decoder.config)
         self.lengths, self.columns = np.array([taken]), taken
         position = np.arange(self.expected_length)
         self.is_held = (position // chunk % self.group.size() == self.group.rank()) & (position >= taken)
@@ -52,10 +53,10 @@ class ShardedCache(Cache):
             decoder(tokens, ForwardContext(view, backend, decoder.config.sparse), decoder.new_states())
         return prompt[taken:]
 
-    def reserve(self, counts: np.ndarray, chunk_size: int) -> None:
+    def reserve(self, counts: np.ndarray, config: ModelConfig) -> None:
         if self.lengths.sum() + counts.sum() > self.expected_length:
             raise ValueError(f"this cache was made for {self.expected_length} tokens")
-        super().reserve(counts, chunk_size)
+        super().reserve(counts, config)
 
     def _view(self, segments: Segments, chunk_size: int, device: torch.device) -> View:
         return _StepView(self, segments, chunk_size, device)
@@ -86,7 +87,7 @@ class _PrefillView(ShardedView):
 
     def __init__(self, cache: ShardedCache, chunk_size: int, device: torch.device) -> None:
         super().__init__(cache.lengths, chunk_size, device, cache.group)
-        self.decode_cache = cache
+        self.decode_cache, self.whole_lengths = cache, cache.whole_lengths
 
     def fetch(self, layer: int, array: KeyArray, *entries: Sequence[Tensor]) -> Sequence[Tensor]:
         store = self.decode_cache.store(array.streams, self.lengths, self.chunk_size)

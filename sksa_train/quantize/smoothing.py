@@ -27,20 +27,24 @@ _SHARED_ROWS = 128  # that every expert is calibrated on, besides its own: a rar
 @dataclass
 class Smoothing:
     factors: dict[str, list[Tensor]] = field(default_factory=dict)  # by parameter; they broadcast to its shape
+    replaced: dict[str, Tensor] = field(default_factory=dict)  # new values, where no factor gives them
     unseen_experts: dict[int, list[int]] = field(default_factory=dict)  # by layer: those that no token chose
 
     def apply(self, name: str, weight: Tensor) -> Tensor:
-        """In place."""
+        """It changes the weight in place."""
+        if name in self.replaced:
+            weight.copy_(self.replaced[name])
         for factor in self.factors.get(name, ()):
             weight.mul_(factor.to(weight.device))
         return weight
 
 
 @torch.no_grad()
-def calibrate(model: CausalLM, ids: Tensor) -> Smoothing:
+def calibrate(model: CausalLM, ids: Tensor, dtype: torch.dtype) -> Smoothing:
+    """`dtype` is the one that the smoothed weights will be stored in."""
     smoothing, hooks = Smoothing(), []
     for index, layer in enumerate(model.model.layers):
-        smoother = _LayerSmoother(smoothing, index, layer)
+        smoother = _LayerSmoother(smoothing, index, layer, dtype)
         watchers = {"self_attn": smoother.input_norm, "mlp": smoother.post_attention_norm}
         watchers |= (
             {"mlp.experts": smoother.experts}
@@ -71,6 +75,20 @@ def channel_scales(peaks: Tensor, weights: Iterable[Tensor]) -> Tensor:
     return (2 ** (exponents.long() - _EXPONENTS[0])).float().cpu() * 2.0 ** _EXPONENTS[0]
 
 
+def _exact_for_zero_centered(scales: Tensor, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Scales, and the weight w' of a norm that multiplies by 1 + w' = (1 + w) / s.
+
+    Where `dtype` cannot hold that w' exactly, s moves towards 1 until it can. It always can for 1 <= s <= w, which
+    is the case that matters: a channel that is loud because its norm's weight is large.
+    """
+    while True:
+        gain = (weight + 1) / scales
+        new = torch.where(scales == 1, weight, (gain - 1).to(dtype).float())
+        if (is_exact := (new + 1 == gain) | (scales == 1)).all():
+            return scales, new
+        scales = torch.where(is_exact, scales, torch.where(scales > 1, scales / 2, scales * 2))
+
+
 def _peaks(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, torch.inf, dim=0)
 
@@ -82,6 +100,7 @@ class _LayerSmoother:
     smoothing: Smoothing
     index: int
     layer: Any
+    dtype: torch.dtype
 
     def _multiply(self, names: Iterable[str], factor: Tensor) -> None:
         for name in self._present(names):
@@ -96,7 +115,11 @@ class _LayerSmoother:
         roles = declared_roles(self.layer.get_submodule(block))
         readers = {f"{block}.{name}": role for name, role in roles.items() if role.reads_input}
         scales = channel_scales(_peaks(x), self._present(key for key in readers if readers[key].quantized).values())
-        self._multiply([f"{norm}.weight"], 1 / scales)
+        if (module := self.layer.get_submodule(norm)).zero_centered:
+            scales, weight = _exact_for_zero_centered(scales, module.weight.float().cpu(), self.dtype)
+            self.smoothing.replaced[f"model.layers.{self.index}.{norm}.weight"] = weight
+        else:
+            self._multiply([f"{norm}.weight"], 1 / scales)
         self._multiply(readers, scales)
 
     def input_norm(self, x: Tensor, *_: Any) -> None:

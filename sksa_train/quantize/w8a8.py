@@ -124,7 +124,7 @@ def quantize(source: Source, dtype: torch.dtype, samples: Samples) -> tuple[Sour
         raise UserError(f"nothing was exported, because the logits are not finite with weights in {dtype}")
     if samples.calibration:
         device = fastest_device()
-        smoothing = calibrate(model_on_demand(source, dtype, device), samples.calibration.ids.to(device))
+        smoothing = calibrate(model_on_demand(source, dtype, device), samples.calibration.ids.to(device), dtype)
         _check_unchanged(before, _read(SmoothedSource(source, dtype, smoothing, False), torch.float32, held_out))
     result = SmoothedSource(source, dtype, smoothing, True)
     after = _read(result, dtype, held_out)

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import torch
 
+from sksa_train.families.frequencies import scaled_frequencies
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
+from sksa_train.model.layers.factory import Factory
 
 CONFORMANCE = sorted(path.parent for path in Path(__file__).parent.glob("conformance/*/config.json"))
 INDEXER = {"heads": 8, "head_dim": 8, "query_rank": 8, "rope_dim": 4}
@@ -33,7 +35,7 @@ def config_with(**changes):
 
 
 def random_model(**changes):
-    model, generator = CausalLM(config_with(**changes)), torch.Generator().manual_seed(0)
+    model, generator = CausalLM(config_with(**changes), Factory(scaled_frequencies)), torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(name.endswith("norm.weight"), 0.2, generator=generator)
     return model.eval().requires_grad_(False)

@@ -131,6 +131,7 @@ def test_scaling_added_by_hand_gives_its_length_once(stated, scaling, length, tm
         ("Llama", {"rope_parameters": ROPES["yarn"] | {"finetuned": True, "mscale": 2.0, "mscale_all_dim": 0.5}}),
         ("Llama", {"rope_scaling": ROPES["yarn"] | {"rope_theta": 500.0}, "original_max_position_embeddings": 32}),
         ("Qwen3", {"mlp_bias": True, "qk_norm": False}),
+        ("Qwen3", WINDOWS | {"max_window_layers": 1}),
         ("Qwen3", WINDOWS | {"max_window_layers": 2}),
         ("Qwen3", WINDOWS | {"max_window_layers": 0, "sliding_window": 256}),
     ],
@@ -283,10 +284,9 @@ def test_a_tie_holds_unless_the_stored_head_differs(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mistral"}, "model_type 'mistral'"),
+        ({"model_type": "olmo3"}, "model_type 'olmo3'"),
         ({"model_type": ["qwen3"]}, "model_type"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        (WINDOWS | {"max_window_layers": 1}, "sliding_window is 9"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"is_causal": False}, "is_causal"),

@@ -92,10 +92,8 @@ def test_options_of_another_family_are_ignored_as_transformers_does(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("Mixtral", {"sliding_window": 255}, "sliding_window is 255"),
         ("Mixtral", {"num_local_experts": 10**12}, "num_local_experts"),
         ("Mixtral", {"num_local_experts": 13}, r"block_sparse_moe.experts.12.w1.weight is absent in the weights"),
-        ("Qwen3Moe", {"use_sliding_window": True, "sliding_window": 9}, "sliding_window is 9"),
         ("Qwen3Moe", {"num_experts_per_tok": 13}, "num_experts_per_tok is 13"),
         ("Qwen3Moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
         ("Qwen3Moe", {"norm_topk_prob": "false"}, "norm_topk_prob"),

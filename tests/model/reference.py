@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from tests.ops import reference as ops
 
 
-def turn(x, positions, theta, interleaved=False):
+def turn(x, positions, theta, interleaved=False, divisors=1):
     half = x.shape[-1] // 2
     angle = torch.tensor(positions).double()[:, None, None] * theta ** (-torch.arange(half).double() / max(1, half))
+    angle = angle / torch.tensor(divisors).double()
     pairs = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
     z = torch.complex(*pairs) * torch.polar(torch.ones_like(angle), angle)
     return torch.view_as_real(z).flatten(-2) if interleaved else torch.cat([z.real, z.imag], -1)
@@ -22,16 +23,28 @@ def turn(x, positions, theta, interleaved=False):
 class Reference:
     def __init__(self, config, weights):
         self.config, self.weights, self.prefix = config, weights, ""
-        self.theta = config.rope.theta
+
+    def turn(self, x, positions, interleaved=False):
+        """All of x's dimensions, as the present layer's RoPE does. LongRoPE has as many factors as x has pairs."""
+        if not (rope := self.rope) or not x.shape[-1]:
+            return x
+        is_long = len(self.text) > (rope.original_max_position_embeddings or 0)
+        return turn(x, positions, rope.theta, interleaved, (rope.long_factor if is_long else rope.short_factor) or 1)
+
+    def turn_heads(self, x, positions):
+        width = int(x.shape[-1] * self.rope.partial_rotary_factor) if self.rope else 0
+        turned = self.turn(x[..., :width], positions) * (getattr(self.rope, "attention_factor", None) or 1)
+        return torch.cat([turned, x[..., width:]], -1)
 
     def linear(self, name, x):
         return F.linear(x, self.weights[f"{self.prefix}{name}.weight"], self.weights.get(f"{self.prefix}{name}.bias"))
 
     def norm(self, name, x):
         weight = self.weights.get(f"{self.prefix}{name}.weight")
-        return (
-            x if weight is None else x * (x.square().mean(-1, keepdim=True) + self.config.rms_norm_eps).rsqrt() * weight
-        )
+        if weight is None:
+            return x
+        weight = weight + (self.config.zero_centered_norms and "indexer" not in name)
+        return x * (x.square().mean(-1, keepdim=True) + self.config.rms_norm_eps).rsqrt() * weight
 
     def heads(self, name, x, norm=None):
         return self.norm(norm, self.linear(name, x).unflatten(-1, (-1, self.config.head_dim)))
@@ -50,20 +63,24 @@ class Reference:
         rows = [table[tokens[t]] for t in self.positions]
         for row in self.summaries:
             rows[row] = self.weights["model.summary_embedding"]
-        hidden, routes, kl = torch.stack(rows), {}, {}
+        hidden, routes, kl = torch.stack(rows) * config.hidden_size ** (config.scale_embeddings / 2), {}, {}
         for index, layer in enumerate(config.layer_specs):
-            self.prefix = f"model.layers.{index}."
+            self.prefix, self.window = f"model.layers.{index}.", config.per_layer["sliding_window"][index]
+            rope = (self.window and config.sliding_rope) or config.rope
+            self.rope = rope if config.per_layer["rope_layers"][index] else None
             out, *indexed = self.attention(self.norm("input_layernorm", hidden), layer, sparse)
             if indexed:
                 routes[index], kl[index] = indexed
-            hidden = hidden + self.linear("self_attn.o_proj", out.flatten(1))
+            hidden = hidden + self.norm("attention_output_norm", self.linear("self_attn.o_proj", out.flatten(1)))
             x = self.norm("post_attention_layernorm", hidden)
-            hidden = hidden + (self.mixture(x, index) if layer.has_experts else self.mlp(x))
+            hidden = hidden + self.norm("mlp_output_norm", self.mixture(x, index) if layer.has_experts else self.mlp(x))
         self.prefix = ""
         return self.norm("model.norm", hidden[self.text]) @ self.weights.get("lm_head.weight", table).T, routes, kl
 
     def mlp(self, x):
-        return self.linear("mlp.down_proj", F.silu(self.linear("mlp.gate_proj", x)) * self.linear("mlp.up_proj", x))
+        gate = self.linear("mlp.gate_proj", x)
+        gate = F.silu(gate) if self.config.hidden_act == "silu" else F.gelu(gate, approximate="tanh")
+        return self.linear("mlp.down_proj", gate * self.linear("mlp.up_proj", x))
 
     def mixture(self, x, index):
         """Every expert on every row. Leaves the text rows' probabilities and choices in `routing`."""
@@ -93,10 +110,11 @@ class Reference:
                 y = share * own + (1 - share) * y
             projected.append(y)
         q, plain_k, v = projected
-        q, k = (turn(y, self.positions, self.theta) for y in (q, plain_k))
+        q, k = (self.turn_heads(y, self.positions) for y in (q, plain_k))
+        q = q * (self.config.softmax_scale or q.shape[-1] ** -0.5) * q.shape[-1] ** 0.5
         for g in range(len(summaries) // size if size > 1 else 0):
             meta_k, meta_v = self.pool(*(y[summaries[g * size : (g + 1) * size]] for y in (x, plain_k, v)))
-            k, v = torch.cat([k, turn(meta_k, [(g + 1) * size * chunk - 1], self.theta)]), torch.cat([v, meta_v])
+            k, v = torch.cat([k, self.turn_heads(meta_k, [(g + 1) * size * chunk - 1])]), torch.cat([v, meta_v])
         bias = (torch.arange(len(k)) >= len(x)).double() * math.log(size) * self.config.summary.mass_correction
 
         mask = torch.zeros(len(x), len(k), dtype=torch.bool)
@@ -107,6 +125,8 @@ class Reference:
             w = 0 if window is None else max(0, t // chunk - window)
             m = w // size if size > 1 else 0
             mask[row, text[w * chunk : t + 1] + summaries[m * size : w] + list(range(len(x), len(x) + m))] = True
+            if self.window:
+                mask[row, [text[s] for s in range(t) if t - s >= self.window]] = False
         out = ops.attention(q, k, v, mask, bias=bias)
         if not (own := layer.indexer):
             return (out,)
@@ -141,8 +161,7 @@ class Reference:
         key = F.layer_norm(self.linear(f"{name}.wk", x), scale.shape, scale, shift, 1e-6)
         query, key = (y.unflatten(1, (-1, own.head_dim)) for y in (query, key))
         query, key = (
-            torch.cat([turn(y[..., :width], at, self.theta, own.rope_interleaved), y[..., width:]], -1)
-            for y in (query, key)
+            torch.cat([self.turn(y[..., :width], at, own.rope_interleaved), y[..., width:]], -1) for y in (query, key)
         )
         weight = self.linear(f"{name}.weights_proj", x) / math.sqrt(own.heads)
         return ops.index_scores(query / math.sqrt(own.head_dim), key[:, 0], weight)
@@ -157,10 +176,9 @@ class Reference:
                 continue
             members = self.text[b * size : (b + 1) * size] + [s] * (size == chunk and own.include_summary)
             q, k = (
-                turn(
+                self.turn_heads(
                     self.heads(f"{name}.chunk_{y}_proj", x[rows], f"{name}.chunk_{y}_norm"),
                     [self.positions[r] for r in rows],
-                    self.theta,
                 )
                 for y, rows in (("q", [s]), ("k", members))
             )
@@ -171,7 +189,7 @@ class Reference:
 
         def rotated(y, positions):
             y, cut = y.unflatten(1, (-1, own.head_dim)), own.head_dim - own.rope_dim
-            return torch.cat([y[..., :cut], turn(y[..., cut:], positions, self.theta)], -1)
+            return torch.cat([y[..., :cut], self.turn(y[..., cut:], positions)], -1)
 
         x = x[self.text]
         query = rotated(self.linear(f"{name}.query_up_proj", self.linear(f"{name}.query_down_proj", x)), range(len(x)))

@@ -18,6 +18,8 @@ VARIANTS = {
     "dsa_with_window": {"layers": "dsa", "num_hidden_layers": 1, "dsa": {"local_window": 5, "sink_tokens": 2}},
     "no_window": {"summary": {"window_chunks": 0, "chunk_size": 4, "pooling": "mean"}, "num_hidden_layers": 2}
     | {"layers": ["cksa", "ksa"]},
+    "sliding": {"layers": ["dense", "dsa"], "sliding_window": [70, 0], "num_hidden_layers": 2},
+    "sliding beside summaries": {"layers": "sksa", "sliding_window": [9, 0, 17], "num_hidden_layers": 3},
     "dense_inference": {"sparse": False, "layers": ["sksa", "dsa"], "num_hidden_layers": 2},
 }
 

@@ -5,12 +5,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sksa_train.families.frequencies import scaled_frequencies
 from sksa_train.model.attention import indexer_loss, routing
 from sksa_train.model.config import DsaConfig, ModelConfig, MoeConfig, RopeConfig, SksaConfig, SummaryConfig
 from sksa_train.model.context import ForwardContext, RowSample
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.layers.factory import Factory
 from sksa_train.model.layers.tensor_parallel import TensorParallel
+from sksa_train.model.roles import tensors_with_roles
 from sksa_train.model.sequence import view
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.lm_loss import IGNORE
@@ -36,6 +38,16 @@ BASE = ModelConfig(
 )
 WHOLE_CHUNKS = replace(SKSA, block_size=8, budget=24, local_window=3, include_summary=True)
 FROM_BACKBONE = replace(WHOLE_CHUNKS, qk_source="backbone", v_source="backbone")
+LONGROPE = RopeConfig(
+    theta=100,
+    type="longrope",
+    original_max_position_embeddings=43,
+    attention_factor=1.2,
+    short_factor=(1.0, 1.5),
+    long_factor=(2.0, 7.0),
+    partial_rotary_factor=0.7,
+)
+WINDOWED = "sliding windows, and Gemma's norms and scales"
 CONFIGS = {
     "published": BASE,
     "own summary projections": replace(BASE, summary=replace(BASE.summary, mix_coeff=0.3), attention_bias=True),
@@ -57,6 +69,25 @@ CONFIGS = {
     "experts of an odd width, not renormalised": replace(
         BASE, layers=("dsa", "dense", "dsa"), moe=MoeConfig(experts=5, top_k=3, intermediate_size=7, renormalize=False)
     ),
+    WINDOWED: replace(
+        BASE,
+        num_hidden_layers=4,
+        layers=("sliding", "sksa", "cksa", "sliding"),
+        sliding_window=(11, 0, 0, 9),
+        sliding_rope=RopeConfig(theta=30),
+        softmax_scale=0.2,
+        hidden_act="gelu_pytorch_tanh",
+        **dict.fromkeys(("zero_centered_norms", "output_norms", "scale_embeddings"), True),
+    ),
+    "LongRoPE on part of a head, and layers without RoPE": replace(
+        BASE,
+        num_hidden_layers=5,
+        layers=("dsa", "sksa", "cksa", "sksa", "dsa"),
+        rope_layers=(1, 1, 1, 0, 0),
+        attention_bias=True,
+        attention_output_bias=False,
+        rope=LONGROPE,
+    ),
 }
 LENGTHS = [85, 1, 8, 43]
 
@@ -69,9 +100,9 @@ class FirstOfTwo(Factory):
 
 def random_model(config, device="cpu", factory=None):
     torch.manual_seed(0)
-    model = CausalLM(config, factory)
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(float(name.endswith("norm.weight")), 0.25)
+    model = CausalLM(config, factory or Factory(scaled_frequencies))
+    for _, parameter, role in tensors_with_roles(model):
+        parameter.data.normal_(float(role.start == "ones"), 0.25)
     return model.to(device)
 
 
@@ -92,7 +123,7 @@ def run_pack(model, tokens, lengths=LENGTHS, **options):
 @pytest.mark.parametrize("sparse", [True, False], ids=["sparse", "warm-up"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_losses_routes_and_every_gradient_match_the_reference(name, sparse, backend, device):
-    if backend == "triton" and device.type == "cpu" and name not in ("published", "dsa beside summaries"):
+    if backend == "triton" and device.type == "cpu" and name not in ("published", "dsa beside summaries", WINDOWED):
         pytest.skip("these variants reach the kernels no differently")
     model, tokens = random_model(CONFIGS[name], device), random_tokens()
     result, kl, routes = run_pack(model, tokens, sparse=sparse, backend=backend, recompute=sparse)

@@ -192,9 +192,9 @@ def test_dead_channels_and_an_unseen_expert_get_finite_scales_and_a_warning(tmp_
 
 
 def test_a_wrong_int8_export_is_caught_and_leaves_nothing(exports, tmp_path, monkeypatch):
-    def swapping_gate_and_up(piece, naming):
+    def swapping_gate_and_up(piece, naming, shapes):
         gate, up, down = naming.per_expert
-        return tensor_names.stored_pieces(piece, naming._replace(per_expert=(up, gate, down)))
+        return tensor_names.stored_pieces(piece, naming._replace(per_expert=(up, gate, down)), shapes)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="logits differ"):
         patch.setattr(writer, "stored_pieces", swapping_gate_and_up)

@@ -19,6 +19,7 @@ EVERY_KIND = {"layers": ["ksa", "sksa", "cksa", "dsa", "full"], "moe": MOE}
 SKSA, CKSA = ({"layers": ["full", kind], "num_hidden_layers": 2} for kind in ("sksa", "cksa"))
 VARIANTS = {
     "every kind": EVERY_KIND | {"attention_bias": True, "mlp_bias": True},
+    "Gemma": SKSA | {"zero_centered_norms": True, "output_norms": True, "hidden_act": "gelu_pytorch_tanh"},
     "scalar pooling": CKSA | {"summary": {"pooling": "scalar", "mix_coeff": 0.5}},
     "input summary": SKSA | {"sksa": FROM_BACKBONE | {"key_source": "input_summary"}},
     "backbone attention": SKSA | {"sksa": FROM_BACKBONE | {"include_summary": True}},
@@ -48,7 +49,7 @@ def with_outliers(**changes):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_smoothed_model_gives_the_same_bits_even_from_bf16_weights(variant):
     model = with_outliers(**VARIANTS[variant]).bfloat16().float()
-    source = SmoothedSource(ModelSource(model), torch.bfloat16, calibrate(model, IDS[:4]), int8=False)
+    source = SmoothedSource(ModelSource(model), torch.bfloat16, calibrate(model, IDS[:4], torch.bfloat16), int8=False)
     smoothed = build_model(source, torch.bfloat16).float()
     for name, x in model.named_parameters():
         if name.endswith(("layernorm.weight", "mlp.down_proj.weight", "experts.down_proj")):

@@ -3,4 +3,5 @@
 VERSION_KEY = "sksa_format_version"
 PLAIN_VERSION = 1
 EXPERTS_AND_INT8_VERSION = 2
-FORMAT_VERSION = 2  # the newest that this release reads
+BACKBONE_OPTIONS_VERSION = 3
+FORMAT_VERSION = 3  # the newest that this release reads

@@ -41,9 +41,9 @@ _TOLERANCE = 1e-3  # of the largest logit
 
 
 def sample_length(config: ModelConfig) -> int:
-    """Long enough that windows slide, meta entries are read and indexers must choose."""
+    """Long enough that windows slide, meta entries are read, indexers must choose and LongRoPE switches."""
     milestones = (x for layer in config.layer_specs for x in layer.pattern.milestones(sparse=True))
-    needs = [48, *(int(x) for x in milestones if math.isfinite(x))]
+    needs = [48, *config.longrope_switches, *(int(x) for x in milestones if math.isfinite(x))]
     return min(max(needs) * 4 // 3 + 3, config.max_position_embeddings, _LONGEST)
 
 

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -125,16 +126,34 @@ def _settle(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-def _shards(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
+def _shards(tensors: dict[str, Tensor], in_files: Callable[[str, Tensor], Iterator[Piece]]) -> Iterator[list[str]]:
+    """Tensors that the files join into one stay together."""
+    groups = defaultdict(list)
+    for name, tensor in tensors.items():
+        groups[next(in_files(name, tensor)).name].append(name)
     names: list[str] = []
     size = 0
-    for name, tensor in tensors.items():
-        if names and size + tensor.nbytes > SHARD_BYTES:
+    for group in groups.values():
+        added = sum(tensors[name].nbytes for name in group)
+        if names and size + added > SHARD_BYTES:
             yield names
             names, size = [], 0
-        names.append(name)
-        size += tensor.nbytes
+        names += group
+        size += added
     yield names
+
+
+def _joined(pieces: Iterable[Piece]) -> dict[str, Tensor]:
+    """A tensor that is one piece is not copied."""
+    tensors: dict[str, Tensor] = {}
+    for piece in pieces:
+        if piece.data.shape == piece.shape:
+            tensors[piece.name] = piece.data
+            continue
+        if piece.name not in tensors:
+            tensors[piece.name] = piece.data.new_empty(piece.shape)
+        tensors[piece.name][piece.slices] = piece.data
+    return tensors
 
 
 def _pieces_of(name: str, tensor: Tensor, vocab_size: int) -> Iterator[Piece]:
@@ -145,12 +164,17 @@ def _pieces_of(name: str, tensor: Tensor, vocab_size: int) -> Iterator[Piece]:
 
 def _write_weights(source: Source, folder: Path, dtype: torch.dtype) -> None:
     stored, naming = stored_tensors(source.config, source.int8, dtype), export_family(source.config).namings[0]
-    shards = list(_shards(stored))
+    shapes = {name: tuple(x.shape) for name, x in stored.items()}
+
+    def in_files(name: str, tensor: Tensor) -> Iterator[Piece]:
+        return stored_pieces(Piece.whole(name, tensor), naming, shapes)
+
+    shards = list(_shards(stored, in_files))
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         tensors = {name: torch.zeros_like(stored[name], device="cpu") for name in names}
         source.fill(piece for item in tensors.items() for piece in _pieces_of(*item, source.config.vocab_size))
-        tensors = {x.name: x.data for item in tensors.items() for x in stored_pieces(Piece.whole(*item), naming)}
+        tensors = _joined(piece for name in names for piece in in_files(name, tensors.pop(name)))
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         save_file(tensors, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)

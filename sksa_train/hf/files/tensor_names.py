@@ -14,8 +14,12 @@ _IN_LAYER = re.compile(r"(model\.layers\.\d+)\.(\w+)\.(.*)")
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale)?")
 
 
-def stored_pieces(piece: Piece, naming: Naming) -> Iterator[Piece]:
-    """A box of a parameter as boxes of stored tensors, which share its memory. Scales are cut like their weights."""
+def stored_pieces(piece: Piece, naming: Naming, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Piece]:
+    """A box of a tensor as boxes of stored ones, which share its memory. Scales are cut like their weights.
+
+    `shapes` are those of all the model's tensors.
+    """
+    piece = _in_fused(piece, naming, shapes)
     if in_layer := _IN_LAYER.fullmatch(name := piece.name):
         layer, module, within = in_layer.groups()
         name = f"{layer}.{naming.renamed.get(module, module)}.{within}"
@@ -34,7 +38,18 @@ def stored_pieces(piece: Piece, naming: Naming) -> Iterator[Piece]:
         yield piece._replace(name=name)
 
 
+def _in_fused(piece: Piece, naming: Naming, shapes: Mapping[str, tuple[int, ...]]) -> Piece:
+    path = piece.name.split(".")
+    block, module, tensor = ".".join(path[:-2]), "".join(path[-2:-1]), path[-1]
+    for fused, members in naming.fused.items():
+        if module in members:
+            rows = [shapes[f"{block}.{member}.{tensor}"][0] for member in members]
+            offset = (piece.offset[0] + sum(rows[: members.index(module)]), *piece.offset[1:])
+            return Piece(f"{block}.{fused}.{tensor}", (sum(rows), *piece.shape[1:]), offset, piece.data)
+    return piece
+
+
 def named_shapes(shapes: Mapping[str, tuple[int, ...]], naming: Naming) -> Shapes:
     """The stored tensors that hold parameters of these shapes."""
     wholes = (Piece.whole(name, torch.empty(shape, device="meta")) for name, shape in shapes.items())
-    return {piece.name: piece.shape for whole in wholes for piece in stored_pieces(whole, naming)}
+    return {piece.name: piece.shape for whole in wholes for piece in stored_pieces(whole, naming, shapes)}

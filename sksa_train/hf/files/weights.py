@@ -4,7 +4,6 @@ That loader itself builds the whole model on every rank. tests/hf/test_import.py
 """
 
 import pickle
-import warnings
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable
@@ -123,8 +122,11 @@ class StoredTensors:
                 return False
         return True
 
-    def check(self, expected: Shapes, name: str) -> None:
-        """transformers would draw a missing tensor at random, and drop one that changes what its layer computes."""
+    def check(self, expected: Shapes, name: str) -> list[str]:
+        """Returns the stored tensors that lie outside the model.
+
+        transformers would draw a missing tensor at random, and drop one that changes what its layer computes.
+        """
         parts, unused = {_part_of(tensor) for tensor in expected} | {_part_of(HEAD)}, []
         for tensor in sorted(expected.keys() | self.entries.keys()):
             entry = self.entries.get(tensor)
@@ -138,14 +140,15 @@ class StoredTensors:
                 raise UserError(f"{name}: {tensor} is {found} in the weights, but {wanted} by config.json")
             elif fault := _dtype_fault(entry, f"{tensor}_scale" in expected):
                 raise UserError(f"{name}: {tensor} is {fault}")
-        if unused:
-            more = f" and {len(unused) - 1} more" * (len(unused) > 1)
-            warnings.warn(f"{name}: left out {unused[0]}{more}, which config.json's model does not have", stacklevel=1)
+        return unused
 
 
 def _model_name(key: str) -> str:
-    """A decoder that was saved by itself lacks the prefix, and a model that was saved in a wrapper has it twice."""
-    bare = key.removeprefix(_PREFIX).removeprefix(_PREFIX)
+    """A decoder that was saved by itself lacks the prefix, and a model that was saved in a wrapper has it twice.
+
+    A multimodal model has its language model under `language_model`, before the prefix or after it.
+    """
+    bare = key.removeprefix(_PREFIX).removeprefix("language_model.").removeprefix(_PREFIX)
     return _PREFIX + bare if bare.startswith(("embed_tokens.", "layers.", "norm.")) else bare
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel, initialization
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from sksa_train.families.frequencies import scaled_frequencies
 from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import ModelConfig
@@ -82,7 +83,7 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: SksaConfig) -> None:
         super().__init__(config)
         shape = config.model_config()
-        self.model = _StoredDecoder(shape, Int8Factory() if config.has_int8_weights() else Factory())
+        self.model = _StoredDecoder(shape, (Int8Factory if config.has_int8_weights() else Factory)(scaled_frequencies))
         self.lm_head = Linear(shape.hidden_size, shape.vocab_size + shape.has_summaries, bias=False)
         self.post_init()
 

@@ -22,7 +22,7 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig, index: int, factory: Factory) -> None:
         super().__init__()
         self.config, self.index, self.spec = config, index, config.layer_specs[index]
-        self.tp, self.arithmetic = factory.tp, factory.arithmetic
+        self.tp, self.arithmetic, self.scaled_frequencies = factory.tp, factory.arithmetic, factory.scaled_frequencies
         self.projection, self.indexer_class = GroupedQuery(config), KINDS[self.spec.kind].indexer
         self.projection.add_weights(self, factory)
         self.spec.pattern.add_weights(self, config, factory)
@@ -61,7 +61,7 @@ class Attention(nn.Module):
     def _project(self, normed: Operand, context: ForwardContext, state: LayerState) -> AttentionInputs:
         """This also runs the summary rows' attention, which is the same in every kind."""
         view, x, summaries = context.view, self.tp.enter(normed), None
-        rotary = Rotary(view, self.spec.rope, self.config.head_dim)
+        rotary = Rotary(view, self.spec.rope, self.config.head_dim, self.scaled_frequencies)
         has_summaries = self.config.has_summaries and not context.as_dense_model
         if has_summaries and not view.is_mid_chunk:
             text, heads, plain_key = self.projection.text_and_summaries(self, x, view.n_text, rotary, context.mix_coeff)

@@ -17,7 +17,7 @@ class GroupedQuery:
     """Its methods are functions of the block's weights, some rows and their angles. Heads are this rank's share."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.config, self.scale = config, config.head_dim**-0.5
+        self.config, self.scale = config, config.attention_scale
 
     def add_weights(self, block: nn.Module, factory: Factory) -> None:
         config = self.config
@@ -28,8 +28,9 @@ class GroupedQuery:
             return [amend(factory.column(hidden, width, bias), reads_input=True, **traits) for width in widths]
 
         block.q_proj, block.k_proj, block.v_proj = projections()
-        block.o_proj = factory.row(widths[0], hidden, bias)
-        block.q_norm, block.k_norm = (HeadNorm(dim, config.rms_norm_eps, factory.tp, config.qk_norm) for _ in range(2))
+        block.o_proj = factory.row(widths[0], hidden, bias and config.attention_output_bias)
+        norm = (dim, config.rms_norm_eps, factory.tp, config.zero_centered_norms, config.qk_norm)
+        block.q_norm, block.k_norm = HeadNorm(*norm), HeadNorm(*norm)
         if config.summary.mix_coeff:
             for_summaries = projections(group="summary", start="xavier", rows="summaries")
             block.q_proj_summary, block.k_proj_summary, block.v_proj_summary = for_summaries

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from sksa_train.model.attention.indexers import IndexerModule, SummaryIndexer, TokenIndexer
 from sksa_train.model.attention.patterns.pattern import DENSE, KeyPattern
 from sksa_train.model.attention.patterns.routed import Routed
+from sksa_train.model.attention.patterns.sliding import Sliding
 from sksa_train.model.attention.patterns.summarised import Summarised
 from sksa_train.model.sections import IndexerConfig, RopeConfig
 from sksa_train.model.sequence.streams import OPEN_CHUNK, KeyArray
@@ -22,6 +23,10 @@ class LayerKind(NamedTuple):
     is_stock: bool = False  # Stock architectures have such layers, so no conversion made them.
 
 
+def _sliding(config: "ModelConfig", index: int) -> Sliding:
+    return Sliding(config.number_of_layer("sliding_window", index, 1), config.chunk_size)
+
+
 def _ksa(config: "ModelConfig", index: int) -> Summarised:
     return Summarised(config.summary.chunk_size, config.number_of_layer("summary.window_chunks", index, 0))
 
@@ -34,6 +39,7 @@ def _cksa(config: "ModelConfig", index: int) -> Summarised:
 
 KINDS = {
     "dense": LayerKind("dense", lambda *_: DENSE, is_stock=True),
+    "sliding": LayerKind("sliding-window", _sliding, is_stock=True),
     "full": LayerKind("Full", lambda *_: DENSE, needs_summaries=True),
     "ksa": LayerKind("KSA", _ksa, needs_summaries=True),
     "cksa": LayerKind("C-KSA", _cksa, needs_summaries=True),
@@ -48,7 +54,7 @@ class LayerSpec(NamedTuple):
     kind: str
     pattern: KeyPattern
     indexer: IndexerConfig | None  # of the indexer that this layer has
-    rope: RopeConfig
+    rope: RopeConfig | None  # None in a layer that rotates nothing
     has_experts: bool
 
     def key_arrays(self, config: "ModelConfig") -> tuple[KeyArray, ...]:

@@ -1,6 +1,6 @@
 """Rotary position embeddings. Angles and the rotation are fp32 whatever the model's dtype."""
 
-import math
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -16,43 +16,27 @@ class Angles(NamedTuple):
     sin: Tensor
 
 
+# From a scaled RoPE, a width and whether LongRoPE's long factors apply, to the radians per position of each of the
+# width / 2 pairs, and the factor for queries and keys.
+ScaledFrequencies = Callable[[RopeConfig, int, bool], tuple[Tensor, float]]
+
+
 @cache
-def frequencies(rope: RopeConfig, width: int) -> Tensor:
-    """Radians per position for each of the width / 2 pairs."""
-    pair = torch.arange(width // 2, dtype=torch.float32, device="cpu")
-    plain = 1.0 / rope.theta ** (2 * pair / width)
-    if rope.type in ("default", "linear"):
-        return plain / rope.factor
-    assert rope.original_max_position_embeddings
-    turns_per_radian = rope.original_max_position_embeddings / (2 * math.pi)
-    if rope.type == "llama3":
-        kept = (plain * turns_per_radian - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
-    else:
-        lo, hi = (width / 2 * math.log(turns_per_radian / n, rope.theta) for n in (rope.beta_fast, rope.beta_slow))
-        if rope.truncate:
-            lo, hi = math.floor(lo), math.ceil(hi)
-        lo, hi = max(lo, 0), min(hi, width - 1)
-        kept = 1 - (pair - lo) / ((hi - lo) or 1e-3)
-    kept = kept.clamp(0, 1)
-    return plain / rope.factor * (1 - kept) + plain * kept
-
-
-def attention_factor(rope: RopeConfig) -> float:
-    if rope.type != "yarn":
-        return 1.0
-    return 1 + 0.1 * math.log(rope.factor) if rope.attention_factor is None else rope.attention_factor
+def _plain_frequencies(theta: float, width: int) -> Tensor:
+    return 1.0 / theta ** (2 * torch.arange(width // 2, dtype=torch.float32, device="cpu") / width)
 
 
 class Rotary(NamedTuple):
     """One layer's RoPE at the positions of a view's rows. An item of `unit` tokens has its last token's position."""
 
     view: View
-    rope: RopeConfig
+    rope: RopeConfig | None
     head_dim: int
+    scaled_frequencies: ScaledFrequencies | None = None
 
     def angles(self, unit: int = 1) -> Angles | None:
-        """For attention heads."""
-        return self._angles(self.head_dim, unit, scaled=True)
+        """For attention heads. A layer without RoPE has none."""
+        return self._angles(self.rope.width(self.head_dim) if self.rope else 0, unit, scaled=True)
 
     def index_angles(self, width: int, unit: int, rows: Subset) -> Angles | None:
         """For `width` dimensions of an indexer's heads, in some of the items. They get no attention factor."""
@@ -61,16 +45,31 @@ class Rotary(NamedTuple):
 
     def _angles(self, width: int, unit: int, scaled: bool) -> Angles | None:
         view, rope = self.view, self.rope
-        if not width:
+        if not rope or not width:
             return None
 
         def make() -> Angles:
-            per_position = view.tensor(frequencies(rope, width).numpy(), torch.float32)
+            per_position, factor = self._frequencies(rope, width, unit)
             angle = view.tensor(view.last_positions(unit), torch.float32)[:, None, None] * per_position
-            factor = attention_factor(rope) if scaled else 1.0
+            factor = factor if scaled else 1.0
             return Angles(angle.cos() * factor, angle.sin() * factor)
 
         return view.cached(("angles", rope, width, unit, scaled), make)
+
+    def _frequencies(self, rope: RopeConfig, width: int, unit: int) -> tuple[Tensor, float]:
+        """[width / 2], or under LongRoPE [items, 1, width / 2], and the attention factor."""
+        view = self.view
+        if rope.type == "default":
+            return view.tensor(_plain_frequencies(rope.theta, width).numpy(), torch.float32), 1.0
+        if self.scaled_frequencies is None:
+            raise ValueError(f"{rope.type} RoPE needs a model whose factory was given `scaled_frequencies`")
+        short, factor = self.scaled_frequencies(rope, width, False)
+        if rope.type != "longrope":
+            return view.tensor(short.numpy(), torch.float32), factor
+        # The factors follow each document's whole length, so that neither packing nor sharding changes them.
+        both = view.tensor(torch.stack([short, self.scaled_frequencies(rope, width, True)[0]]).numpy(), torch.float32)
+        length = view.whole_lengths[view.segments.document[view.produced(unit)[0]]]
+        return both[view.tensor(length > rope.original_max_position_embeddings, torch.int64), None], factor
 
 
 def rotate(x: Tensor, angles: Angles | None, interleaved: bool = False) -> Tensor:

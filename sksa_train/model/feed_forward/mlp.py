@@ -1,4 +1,4 @@
-"""The SwiGLU feed-forward block."""
+"""The gated feed-forward block."""
 
 from torch import Tensor, nn
 
@@ -13,10 +13,11 @@ class MLP(nn.Module):
     def __init__(self, config: ModelConfig, factory: Factory) -> None:
         super().__init__()
         self.tp, self.arithmetic = factory.tp, factory.arithmetic
+        self.gated = self.arithmetic.swiglu if config.hidden_act == "silu" else self.arithmetic.geglu
         hidden, width, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
         self.gate_proj, self.up_proj = (amend(factory.column(hidden, width, bias), reads_input=True) for _ in range(2))
         self.down_proj = factory.row(width, hidden, bias)
 
     def forward(self, x: Operand, context: ForwardContext, state: LayerState, losses: Losses) -> Tensor:
         x = self.tp.enter(x)
-        return self.down_proj(self.arithmetic.swiglu(self.gate_proj(x), self.up_proj(x), context.backend))
+        return self.down_proj(self.gated(self.gate_proj(x), self.up_proj(x), context.backend))

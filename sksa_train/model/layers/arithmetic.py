@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sksa_train.ops.rows import add_and_norm, swiglu, top_experts
+from sksa_train.ops.rows import add_and_norm, geglu, swiglu, top_experts
 
 # Rows in the form that a factory's quantised layers read, which can be sliced. In floating point it is a tensor.
 Operand = Any
@@ -26,6 +26,9 @@ class Arithmetic:
 
     def swiglu(self, gate: Tensor, up: Tensor, backend: str) -> Operand:
         return swiglu(gate, up)
+
+    def geglu(self, gate: Tensor, up: Tensor, backend: str) -> Operand:
+        return self.operand(geglu(gate, up), backend)
 
     def top_experts(self, probabilities: Tensor, top_k: int, backend: str) -> Tensor:
         return top_experts(probabilities, top_k)

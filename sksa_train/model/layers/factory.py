@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from sksa_train.model.attention.rope import ScaledFrequencies
 from sksa_train.model.feed_forward.experts import Experts
 from sksa_train.model.layers.arithmetic import Arithmetic
 from sksa_train.model.layers.tensor_parallel import TensorParallel
@@ -38,6 +39,10 @@ class Factory:
 
     tp = TensorParallel()
     arithmetic = Arithmetic()
+
+    def __init__(self, scaled_frequencies: ScaledFrequencies | None = None) -> None:
+        """Only a model whose RoPE is scaled needs those, and only once it runs."""
+        self.scaled_frequencies = scaled_frequencies
 
     def column(self, n_in: int, n_out: int, bias: bool = False, quantized: bool = True) -> nn.Module:
         """Its outputs are split, and its input must have passed `tp.enter`. If `quantized`, that is an `Operand`."""

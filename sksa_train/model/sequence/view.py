@@ -73,6 +73,7 @@ class View:
         segments: Segments | None = None,
     ) -> None:
         self.lengths, self.chunk_size, self.device = np.asarray(lengths, dtype=np.int64), chunk_size, device
+        self.whole_lengths = self.lengths  # A decode cache puts here the lengths that it expects.
         self.padded = padded_lengths(lengths, chunk_size)
         self.is_one_document = segments is None and len(self.padded) == 1
         self.segments = segments or Segments(np.arange(len(self.padded)), np.zeros_like(self.padded), self.padded)

@@ -12,7 +12,7 @@ from torch import Tensor
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.hf.sources import Source
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.sections import IndexerConfig, SksaConfig
+from sksa_train.model.sections import IndexerConfig, RopeConfig, SksaConfig
 from sksa_train.model.tensors import TensorSpec, initial_value
 
 # Chosen on two layers of SmolLM2-135M. Copies outweigh the random weights beside them.
@@ -37,6 +37,14 @@ def obstacle_to_copying(config: ModelConfig, indexer: IndexerConfig) -> str | No
     return None
 
 
+def _slowest(count: int, head_dim: int, rope: RopeConfig | None) -> Tensor:
+    """So many of a head's dimensions: those that RoPE leaves alone, and then the pairs that it turns most slowly."""
+    turned = rope.width(head_dim) if rope else 0
+    still = torch.arange(turned, head_dim)[:count]
+    pairs = torch.arange(turned).view(2, turned // 2)
+    return torch.cat([pairs[:, (turned - count + len(still)) // 2 :].flatten(), still])
+
+
 def starting_value(name: str, spec: TensorSpec, config: ModelConfig, seed: int, source: Source | None) -> Tensor:
     """`source` holds the weights that the stage starts from. The result is the same in every layout."""
     value = initial_value(name, spec, config, seed)
@@ -48,13 +56,14 @@ def starting_value(name: str, spec: TensorSpec, config: ModelConfig, seed: int, 
     assert source is not None
     heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
     width, group = copied_width(config, indexer), heads // kv_heads
-    slow = torch.arange(dim).view(2, -1)[:, -width // 2 :].flatten()
+    slow = _slowest(width, dim, config.layer_specs[layer].rope)
 
     def copy_of(projection: str, n_heads: int, dims: Tensor) -> Tensor:
         prefix = f"model.layers.{layer}.self_attn.{projection}"
         weight, norm = torch.empty(n_heads * dim, config.hidden_size), torch.ones(dim)
         norms = [Piece.whole(f"{prefix}_norm.weight", norm)] if config.qk_norm else []
         source.fill([Piece.whole(f"{prefix}_proj.weight", weight), *norms])
+        norm += config.qk_norm and config.zero_centered_norms
         rows = (weight.unflatten(0, (n_heads, dim)) * norm[:, None])[:, dims].flatten(0, 1)
         return rows * (_COPY_GAIN * value.std() / rows.std().clamp(min=1e-12))
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sksa_train.families.frequencies import scaled_frequencies
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import MoeConfig
 from sksa_train.model.decoder import CausalLM
@@ -20,7 +21,7 @@ def scale_name(name):
 
 
 def int8_model(config):
-    model, weights = CausalLM(config, Int8Factory()), dict(random_model(config).named_parameters())
+    model, weights = CausalLM(config, Int8Factory(scaled_frequencies)), dict(random_model(config).named_parameters())
     for name, parameter in model.named_parameters():
         if parameter.dtype == torch.int8:
             weights[name], weights[scale_name(name)] = quantize_rows(weights[name])
