@@ -12,6 +12,7 @@ from sksa_train.families.keys.sparse import read_sparse_layers
 from sksa_train.families.keys.versions import FORMAT_VERSION, VERSION_KEY
 from sksa_train.families.ksa import Ksa
 from sksa_train.families.llama import Llama
+from sksa_train.families.mistral import Ministral, Mistral
 from sksa_train.families.mixtral import Mixtral
 from sksa_train.families.phi3 import Phi3
 from sksa_train.families.qwen2 import Qwen2
@@ -32,6 +33,8 @@ STOCK_FAMILIES: tuple[StockFamily, ...] = (
     Phi3(),
     SmolLM3(),
     Gemma3(),
+    Mistral(),
+    Ministral(),
 )
 FAMILIES: dict[str, Family] = {family.model_type: family for family in (*STOCK_FAMILIES, Sksa(), Ksa())}
 # For each multimodal type, the usual type of its language model.

@@ -48,6 +48,7 @@ def longrope(pairs):
 
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _QWEN3 = {"head_dim": 128, "rope_theta": 1e6, "use_sliding_window": False, "sliding_window": None}
+_MISTRAL = sizes("mistral", 32000, 4096, 14336, 32, 32, 8, 32768, rms_norm_eps=1e-5, rope_theta=1e4)
 CASES = {
     "Qwen3-4B": Case(
         sizes("qwen3", 151936, 2560, 9728, 36, 32, 8, 40960, **_QWEN3, tie_word_embeddings=True), {"head_dim": 16}
@@ -91,6 +92,8 @@ CASES = {
         | {"layer_types": ["full_attention", "sliding_attention"] * 2 + ["full_attention"]},
         sliding_layers=52,
     ),
+    "Mistral-7B-v0.3": Case(_MISTRAL | {"vocab_size": 32768, "rope_theta": 1e6, "sliding_window": None}, {}),
+    "Mistral-7B-v0.1": Case(_MISTRAL | {"sliding_window": 4096}, {"sliding_window": WINDOW}, sliding_layers=32),
 }
 
 

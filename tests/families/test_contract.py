@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import sksa_train
 from sksa_train.checkpoint.store import list_checkpoints
 from sksa_train.cli.app import app
-from sksa_train.families.registry import STOCK_FAMILIES, export_family
+from sksa_train.families.registry import export_family
 from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import open_source, stored_shapes
@@ -109,7 +109,6 @@ def assert_close(actual, expected):
 
 
 def test_the_published_config_is_transformers_model_and_is_planned(name, tmp_path):
-    assert {case.published["model_type"] for case in CASES.values()} == {x.model_type for x in STOCK_FAMILIES}
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(write_config(tmp_path, CASES[name].published))
     config = open_source(tmp_path).config

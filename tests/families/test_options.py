@@ -31,12 +31,15 @@ GEMMA, PHI = CASES["Gemma-3-27B"].file, CASES["Phi-4-mini"].file
 WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 GEMMA_ROPES = {"full_attention": YARN | {"rope_theta": 900.0}, "sliding_attention": YARN | {"rope_theta": 50.0}}
+MINISTRAL = {"head_dim": 8, "layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}
 VARIANTS = {
     "Qwen2 with windows from layer 1": ("Qwen2.5-7B", WINDOWS | {"max_window_layers": 1}),
     "Qwen2 with YaRN": ("Qwen2.5-7B", {"rope_scaling": YARN}),
     "Qwen3 with windows": ("Qwen3-4B", WINDOWS | {"max_window_layers": 2}),
     "Qwen3-MoE with a window": ("Qwen3-30B-A3B", WINDOWS),
     "Mixtral with a window": ("Mixtral-8x7B", {"sliding_window": WINDOW}),
+    "Ministral under Mistral's type": ("Mistral-7B-v0.1", MINISTRAL),
+    "Ministral": ("Mistral-7B-v0.1", MINISTRAL | {"model_type": "ministral"}),
     "Llama with GELU": ("Llama-3.1-8B", {"hidden_act": "gelu_pytorch_tanh"}),
     "Phi-3-mini-4k": ("Phi-4-mini", {"rope_scaling": None, "partial_rotary_factor": 1.0, "sliding_window": WINDOW}),
     "Phi-3 in its first spelling": ("Phi-4-mini", {"rope_scaling": PHI["rope_scaling"] | {"type": "su"}}),
@@ -51,6 +54,7 @@ VARIANTS = {
 SIGLIP = {"model_type": "siglip_vision_model", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 SIGLIP |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
 WRAPPED = {"gemma3": (GEMMA, {"mm_tokens_per_image": 4}), "llava": (CASES["Qwen2.5-7B"].file, {})}
+WRAPPED["mistral3"] = CASES["Mistral-7B-v0.3"].file, {"vision_config": SIGLIP | {"model_type": "pixtral"}}
 
 
 @pytest.fixture(autouse=True)
@@ -122,6 +126,11 @@ def test_what_cannot_be_computed_is_refused_by_name(file, message, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(file))
     with pytest.raises(UserError, match=message):
         open_source(tmp_path)
+
+
+def test_every_family_has_a_case_or_a_variant():
+    files = [*(case.published for case in CASES.values()), *(changes for _, changes in VARIANTS.values())]
+    assert {file.get("model_type") for file in files} >= {family.model_type for family in registry.STOCK_FAMILIES}
 
 
 def test_an_unknown_family_gets_one_line_with_the_known_ones():
