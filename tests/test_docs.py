@@ -26,6 +26,12 @@ def test_the_operators_example_runs():
     assert names["out"].shape == names["query"].grad.shape
 
 
+def test_the_architectures_worked_example_holds():
+    (example,) = blocks(DOCS / "architecture.md", "python")
+    assert "assert" in example
+    exec(example, {})
+
+
 def test_the_example_recipes_load(tmp_path):
     examples = blocks(DOCS / "recipes.md", "yaml")
     assert examples
