@@ -21,6 +21,7 @@ class Family:
     architecture: ClassVar[str]  # the name of its causal LM class
     stated: ClassVar[tuple[str, ...]] = ()  # further options that its files have under `ModelConfig`'s names
     activation_key: ClassVar[str] = "hidden_act"
+    published_code: ClassVar[tuple[str, ...]] = ()  # `auto_map` entries that are copies of transformers' own classes
     namings: ClassVar[tuple[Naming, ...]] = (Naming(),)  # All of these are read, and an export has the first.
 
     def read(self, file: Keys) -> Values:

@@ -14,6 +14,7 @@ class Phi3(StockFamily):
     fixed: ClassVar[Keys] = {"qk_norm": False}
     namings = (Naming(fused={"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}),)
     rotates_partly = True
+    published_code = ("configuration_phi3.Phi3Config", "modeling_phi3.Phi3ForCausalLM")
 
     def write_rope(self, config: ModelConfig) -> dict[str, Any]:
         """Its files have LongRoPE's original length at the top, and in `rope_scaling` only what does not follow."""

@@ -106,7 +106,7 @@ class HuggingFaceSource:
             self.config, self.int8 = read_config(self.file), is_int8(self.file)
         except UserError as error:
             raise UserError(f"{name}/{CONFIG}: {error}") from None
-        refuse_own_code(name, whole)
+        refuse_own_code(name, whole, family_of(self.file).published_code)
         if self.is_multimodal:
             warnings.warn(f"{name} is multimodal ({wrapper}); only its language model is taken", stacklevel=1)
         self.tokenizer = name if has_tokenizer(folder) else None

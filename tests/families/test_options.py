@@ -128,6 +128,20 @@ def test_what_cannot_be_computed_is_refused_by_name(file, message, tmp_path):
         open_source(tmp_path)
 
 
+@pytest.mark.parametrize("repository", ["", "microsoft/Phi-4-mini-instruct--"])
+def test_the_code_that_phi_is_published_with_is_passed_over_and_no_other(repository, tmp_path):
+    names = {"AutoConfig": "configuration_phi3.Phi3Config", "AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
+    auto_map = {key: repository + name for key, name in names.items()} | {"AutoTokenizer": "Xenova/gpt-4o"}
+    for module in ("configuration_phi3", "modeling_phi3", "mine"):
+        (tmp_path / f"{module}.py").write_text("raise SystemExit")
+    (tmp_path / "config.json").write_text(json.dumps(PHI | {"auto_map": auto_map}))
+    with pytest.warns(UserWarning, match="its own code is not run, and is taken to be a stock phi3"):
+        assert open_source(tmp_path).config == read_config(PHI)
+    (tmp_path / "config.json").write_text(json.dumps(PHI | {"auto_map": auto_map | {"AutoModel": "mine.Model"}}))
+    with pytest.raises(UserError, match="the model's own code"):
+        open_source(tmp_path)
+
+
 def test_every_family_has_a_case_or_a_variant():
     files = [*(case.published for case in CASES.values()), *(changes for _, changes in VARIANTS.values())]
     assert {file.get("model_type") for file in files} >= {family.model_type for family in registry.STOCK_FAMILIES}

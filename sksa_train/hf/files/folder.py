@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the hub, and the small ones that say what the model is."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -79,14 +80,18 @@ def refuse_adapter(name: str, folder: Path) -> None:
         )
 
 
-def refuse_own_code(name: str, file: Mapping[str, Any]) -> None:
-    """It may compute anything, and is never run here. KSA's code and ours are known."""
+def refuse_own_code(name: str, file: Mapping[str, Any], published: Sequence[str]) -> None:
+    """It may compute anything, and is never run here. KSA's code, ours and the family's `published` code are known."""
     if (Path(name) / "custom_generate").is_dir():
         raise UserError(f"{name} decodes with code of its own, in custom_generate; remove that to decode as usual")
     if file["model_type"] in (Sksa.model_type, Ksa.model_type) or {"use_summary_attention", VERSION_KEY} & file.keys():
         return
     named = file["auto_map"] if isinstance(file.get("auto_map"), dict) else {}
-    for module in (f"{str(named[key]).rpartition('.')[0]}.py" for key in _MODEL_CLASSES if key in named):
+    classes = [str(named[key]) for key in _MODEL_CLASSES if key in named]
+    if classes and all(entry.rpartition("--")[2] in published for entry in classes):
+        warnings.warn(f"{name}: its own code is not run, and is taken to be a stock {file['model_type']}", stacklevel=1)
+        return
+    for module in (f"{entry.rpartition('.')[0]}.py" for entry in classes):
         if "--" in module or (locate(name, [module]) / module).exists():  # `--` follows another repository's name
             raise UserError(
                 f"{name}/{CONFIG}: auto_map names {module}, which is the model's own code; "
