@@ -139,10 +139,10 @@ class _LayerSmoother:
         experts, per_expert = self.layer.mlp.experts, []
         shared = torch.linspace(0, len(x) - 1, _SHARED_ROWS, device=x.device).long()
         for expert, ((gate, up), down) in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
-            own = (state.experts == expert).any(1)
-            if not own.any():
+            chose_it = (state.experts == expert).any(1)
+            if not chose_it.any():
                 self.smoothing.unseen_experts.setdefault(self.index, []).append(expert)
-            rows = x[own.index_fill(0, shared, True)]
+            rows = x[chose_it.index_fill(0, shared, True)]
             per_expert.append(channel_scales(_peaks(swiglu(linear(rows, gate), linear(rows, up))), [down]))
         scales = torch.stack(per_expert)  # [E, I]
         self._multiply(["mlp.experts.gate_up_proj"], torch.stack([torch.ones_like(scales), 1 / scales], 1)[..., None])

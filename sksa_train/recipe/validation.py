@@ -30,7 +30,7 @@ def validated(schema: type[_Schema], tree: Mapping[str, Any], prefix: str = "") 
     except ValidationError as error:
         # A misspelt key also makes the right one missing, and is the more useful to hear about.
         problem = min(error.errors(), key=lambda found: (found["type"] not in _UNKNOWN, -len(found["loc"])))
-    path, beside, own = _locate(schema, tree, problem["loc"])
+    path, beside, within = _locate(schema, tree, problem["loc"])
     key, cause = prefix + ".".join(path), problem.get("ctx", {}).get("error")
     if problem["type"] in _UNKNOWN:
         elsewhere = [prefix + found for found in _all_keys(schema) if found.rpartition(".")[2] == path[-1]]
@@ -39,7 +39,7 @@ def validated(schema: type[_Schema], tree: Mapping[str, Any], prefix: str = "") 
         raise UserError(f"{key.rstrip('.')}.{cause.key} {cause.problem}")
     if problem["type"] == "missing":
         raise UserError(f"{key} is missing; add it to the recipe")
-    raise UserError(f"{key} is {_shown(problem['input'])}; {cause or _wanted(problem, own)}")
+    raise UserError(f"{key} is {_shown(problem['input'])}; {cause or _wanted(problem, within)}")
 
 
 def _meant(name: str, beside: Sequence[str], elsewhere: Sequence[str]) -> str:

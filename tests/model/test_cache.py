@@ -72,7 +72,8 @@ def test_any_split_of_a_padded_batch_gives_each_sequence_its_whole_forward(varia
 @pytest.mark.parametrize("backend", ["triton", "auto"])
 def test_the_kernels_continue_a_cache(backend):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, ids = random_model(layers=["cksa", "sksa"], num_hidden_layers=2), random_ids(2, 48)
+    shape = {"layers": ["cksa", "sksa", "sliding"], "sliding_window": [0, 0, 11], "num_hidden_layers": 3}
+    model, ids = random_model(**shape), random_ids(2, 48)
     expected = model(ids).logits
     assert_close(in_pieces(model.to(device), ids.to(device), [37, 8, 1, 1, 1], backend=backend)[0].cpu(), expected)
 

@@ -59,14 +59,14 @@ class Carried:
         """Settings that name ids stay while those ids spell the same. A new EOS ends documents, so it stops too."""
         if files == self.tokenizer:
             return self
-        own, generation, special_ids = opened(self.tokenizer), self.generation, self.special_ids
+        carried, generation, special_ids = opened(self.tokenizer), self.generation, self.special_ids
         ids = {key: getattr(tokenizer, key) for key in SPECIAL_IDS}
-        if own is not None and not _spells_the_same(own, tokenizer):
+        if carried is not None and not _spells_the_same(carried, tokenizer):
             generation = {key: x for key, x in generation.items() if not key.endswith(_SETTINGS_OF_IDS)} | ids
             special_ids = ids
-        elif own is None and not self.stops:
+        elif carried is None and not self.stops:
             generation, special_ids = (ids | _stated(keys) for keys in (generation, special_ids))
-        elif tokenizer.eos_token_id not in (None, *self.stops, getattr(own, "eos_token_id", None)):
+        elif tokenizer.eos_token_id not in (None, *self.stops, getattr(carried, "eos_token_id", None)):
             stops = {"eos_token_id": [*self.stops, tokenizer.eos_token_id]}
             generation, special_ids = generation | stops, special_ids | stops
         rewritten = {} if generation == self.generation else {GENERATION: json_bytes(_stated(generation))}
@@ -116,9 +116,9 @@ def _stated_licence(name: str) -> dict[str, Any]:
     return {key: header[key] for key in _LICENCE_KEYS if isinstance(header.get(key), str | list)}
 
 
-def _spells_the_same(own: Any, other: Any) -> bool:
-    ids, size = other.get_vocab(), own.vocab_size
-    return all(ids.get(token) == index for token, index in own.get_vocab().items() if index < size)
+def _spells_the_same(carried: Any, other: Any) -> bool:
+    ids, size = other.get_vocab(), carried.vocab_size
+    return all(ids.get(token) == index for token, index in carried.get_vocab().items() if index < size)
 
 
 def _stated(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,12 +73,12 @@ def break_ties_like(model: Any, experts: dict[int, Tensor]) -> None:
     """
 
     def choose(wanted: Tensor, router: Any, inputs: Any, out: tuple[Tensor, Tensor, Tensor]) -> Any:
-        logits, weights, own = out
-        if wanted.shape != own.shape:
+        logits, weights, chosen = out
+        if wanted.shape != chosen.shape:
             return out
         scores, order = logits.gather(1, wanted).sort(descending=True)
-        tied = (logits.gather(1, own) - scores).abs().amax(1, keepdim=True) <= _TIE * logits.abs().max()
-        return logits, weights, torch.where(tied, wanted.gather(1, order), own)
+        tied = (logits.gather(1, chosen) - scores).abs().amax(1, keepdim=True) <= _TIE * logits.abs().max()
+        return logits, weights, torch.where(tied, wanted.gather(1, order), chosen)
 
     for index, layer in enumerate(model.model.layers):
         if index in experts and hasattr(layer.mlp, "gate"):

@@ -101,8 +101,8 @@ class ZeroState:
             if hasattr(parameter, "ds_id"):
                 parameter.ds_tensor.copy_(master)
             else:
-                own = parameter.zero_().view(-1)[start : start + len(master)]
-                own.copy_(master[: len(own)])
+                share = parameter.zero_().view(-1)[start : start + len(master)]
+                share.copy_(master[: len(share)])
                 dist.all_reduce(parameter.data, group=self._replicas(name))
 
     def load_adam(self, fill: Fill, updates: int) -> None:

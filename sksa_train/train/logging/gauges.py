@@ -61,8 +61,8 @@ class Gauges:
 
     def _speed(self, step: int) -> Line:
         seconds, device = time.perf_counter() - self.since, self.engine.mesh.device
-        own = (peak_flops(device, self.engine.dtype), peak_memory(device))
-        peaks, memories = zip(*from_all_ranks(own, self.group), strict=True)
+        of_this_rank = (peak_flops(device, self.engine.dtype), peak_memory(device))
+        peaks, memories = zip(*from_all_ranks(of_this_rank, self.group), strict=True)
         tokens_left = sum(
             max(0, stage.last_step - max(step, stage.first_step - 1)) * stage.batch_size * stage.seq_len
             for stage in self.job.stages

@@ -22,9 +22,9 @@ def _software() -> dict[str, Any]:
 
 def check_ranks_agree(recipe: Recipe) -> None:
     """Called by every rank."""
-    own: dict[str, Any] = _software() | recipe.model_dump(mode="json")
-    own["stages"] = {stage.pop("name"): stage for stage in own["stages"]}
-    first, *others = from_all_ranks(own)
+    settings: dict[str, Any] = _software() | recipe.model_dump(mode="json")
+    settings["stages"] = {stage.pop("name"): stage for stage in settings["stages"]}
+    first, *others = from_all_ranks(settings)
     for rank, other in enumerate(others, 1):
         if other != first:
             found = next(differences(first, other), None) or "the second has more settings"

@@ -76,23 +76,23 @@ def _named_tokenizer(name: str) -> Any:
 
 def _continued_tokenizer(job: Job, start: CheckpointSource) -> Any:
     """A branch may name one with other settings, such as a chat template. No run may change what its ids spell."""
-    own, name = _named_tokenizer(str(start.tokenizer)), job.tokenizer
+    stored, name = _named_tokenizer(str(start.tokenizer)), job.tokenizer
     if not name or _same(name, start.tokenizer):
-        return own
+        return stored
     is_renamed = bool(job.recipe.tokenizer) and not _same(name, start.checkpoint.state["tokenizer"])
     try:
         named = _named_tokenizer(name)
     except UserError:
         if is_renamed:
             raise
-        return own  # it has moved away
-    resumes, size = _has_begun(job), len(own)
-    if vocabulary_hash(named, size) != vocabulary_hash(own, size):
+        return stored  # it has moved away
+    resumes, size = _has_begun(job), len(stored)
+    if vocabulary_hash(named, size) != vocabulary_hash(stored, size):
         difference = "vocabulary"
-    elif resumes and (named.eos_token_id, named("")["input_ids"]) != (own.eos_token_id, own("")["input_ids"]):
+    elif resumes and (named.eos_token_id, named("")["input_ids"]) != (stored.eos_token_id, stored("")["input_ids"]):
         difference = "BOS or EOS"
     else:
-        return named if is_renamed and not resumes else own
+        return named if is_renamed and not resumes else stored
     raise UserError(
         f"tokenizer: {name} has another {difference} than {start.checkpoint.folder} was trained with; "
         f"set `tokenizer` to {start.tokenizer}, or start a new run"
@@ -108,10 +108,10 @@ def _check_against_init(job: Job, tokenizer: Any) -> None:
     if not (job.init and job.init.tokenizer and job.recipe.tokenizer) or _has_begun(job):
         return
     try:
-        own = load_tokenizer(job.init.tokenizer)
+        stored = load_tokenizer(job.init.tokenizer)
     except UserError:
         return  # which may be why the recipe names another
-    if vocabulary_hash(own, own.vocab_size) != vocabulary_hash(tokenizer, own.vocab_size):
+    if vocabulary_hash(stored, stored.vocab_size) != vocabulary_hash(tokenizer, stored.vocab_size):
         raise UserError(
             f"tokenizer is {job.recipe.tokenizer}, whose vocabulary is not the one that {job.recipe.init} was trained "
             "with; remove `tokenizer` to use that model's own, or swap it on purpose with `export --tokenizer`"

@@ -12,7 +12,7 @@ from sksa_train.model.layers.int8 import Int8Factory
 from sksa_train.ops.int8.function import quantize_rows
 from sksa_train.ops.runtime.launch import recording
 from tests.model.reference import Reference
-from tests.model.test_decoder import CONFIGS, random_model
+from tests.model.test_decoder import CONFIGS, WINDOWED, random_model
 from tests.ops.reference import rounded_to_int8
 
 
@@ -115,6 +115,12 @@ def test_backward_is_refused():
 def test_the_kernels_match_their_twins_in_a_whole_model(backend, device):
     config = replace(CONFIGS["own summary projections"], num_hidden_layers=2, layers=("cksa", "sksa"))
     config = replace(config, moe=MoeConfig(experts=3, intermediate_size=12, layers=(1, 0)))
+    model, twin = int8_model(config).to(device), int8_model(config)
+    assert_agree_on_half_of_the_texts(lambda x: model(x.to(device), backend=backend).logits, lambda x: twin(x).logits)
+
+
+def test_the_kernels_take_gemmas_norms_and_activation(backend, device):
+    config = replace(CONFIGS[WINDOWED], num_hidden_layers=1, layers="dense", sliding_window=5)
     model, twin = int8_model(config).to(device), int8_model(config)
     assert_agree_on_half_of_the_texts(lambda x: model(x.to(device), backend=backend).logits, lambda x: twin(x).logits)
 
