@@ -3,6 +3,7 @@
 import pickle
 import warnings
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -83,6 +84,16 @@ def write_pieces(folder: Path, pieces: Iterable[Piece], group: Any) -> None:
     """Called by every rank of the group. Together their pieces must cover each tensor once."""
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), process_group=group)
+
+
+def joined_metadata(folder: Path, part: str) -> bytes:
+    """The folder's `.metadata`, which this job has just written, extended by the tensors of its subfolder `part`."""
+    whole = pickle.loads((folder / METADATA).read_bytes())
+    added = TensorReader(folder / part, [path.name for path in (folder / part).iterdir()]).read_metadata()
+    whole.state_dict_metadata |= added.state_dict_metadata
+    for index, stored in added.storage_data.items():
+        whole.storage_data[index] = replace(stored, relative_path=f"{part}/{stored.relative_path}")
+    return pickle.dumps(whole)
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, manifest_text
-from sksa_train.checkpoint.writer import CheckpointWriter
+from sksa_train.checkpoint.writer import CheckpointWriter, Frozen
 from sksa_train.data.builtin import BUILTIN, prepare_builtin
 from sksa_train.data.corpus import bos_id
 from sksa_train.errors import UserError
@@ -67,6 +67,7 @@ class Trainer:
         self.batches.contents = checked_contents(job, self.batches)
         start = find_start(job, self.batches)
         self.source, self.step, self.skipped, self.learned_from, self.branched_at = start
+        self.saved_step = self.step
         check_documents(job, self.batches)
         self.dead = recorded_as_dead(self.source)
         self.step_group = host_group("steps", recipe.parallel.timeout_minutes)
@@ -218,8 +219,11 @@ class Trainer:
             "branched_at": self.branched_at,
             "kept": kept(self.job, self.step),
         }
+        also_in = self.saved_step if self.saved_step >= engine.stage.first_step else None
+        frozen = Frozen(engine.state.frozen_pieces, also_in) if engine.state.has_frozen_weights else None
         # Weights whose last gradient was not finite may be past saving, so they displace no checkpoint.
-        self.writer.save(self.step, engine.state.pieces_to_save(), state, prune=not self.skipped)
+        self.writer.save(self.step, engine.state.pieces_to_save(), state, prune=not self.skipped, frozen=frozen)
+        self.saved_step = self.step
 
     def _divergence(self, stage: StagePlan) -> str:
         first = self.step - self.skipped + 1

@@ -91,9 +91,7 @@ class Needs:
             gradients = 4 * own_trained + reducing
         gathered = min(parameters, max(_GATHERED_ELEMENTS, 3 * projection))
         whole = own_parameters + gathered if layout.zero == 3 else parameters
-        # An fp32 master and two moments. A frozen weight's master stays on the host.
-        optimizer = 12 * own_trained + 4 * (own_parameters - own_trained) * (not self.on_gpu)
-        return width * whole, gradients, optimizer
+        return width * whole, gradients, 12 * own_trained  # an fp32 master and two moments
 
     def memory(self, stage: StagePlan, layout: Layout) -> Memory:
         return Memory(*self.state_memory(stage, layout), self._footprint(stage, layout).activations)
