@@ -54,7 +54,7 @@ def one_rank(rank: int, size: int, length: int, repeats: int, meeting_place: Pat
     engine = Engine(job.recipe, job.stages[0], Mesh.create(join_job(), tp=1, cp=size))
     load_stage(engine, None, 0)
     text = np.frombuffer("".join(topics.values()).encode()[: length + 1], np.uint8).astype(np.int64)
-    counts = Counts(length, length, dict.fromkeys(engine.stage.config.indexers, length))
+    counts = Counts(length, length, dict.fromkeys(engine.stage.config.routed_layers, length))
     batch = Batch([Pack(np.array([length]), text[:-1], text[1:])], counts, 0)
 
     def update() -> None:

@@ -54,7 +54,7 @@ class WarmUp:
 
 def _batch(engine: Engine, tokens: np.ndarray) -> Batch:
     n = len(tokens)
-    kl_rows = {layer: n - own.first_position_with(1) for layer, own in engine.stage.config.indexers.items()}
+    kl_rows = {layer: n - own.first_position_with(1) for layer, own in engine.stage.config.routed_layers.items()}
     return Batch([Pack(np.array([n]), tokens, np.r_[tokens[1:], IGNORE])], Counts(n, n - 1, kl_rows), 0, n)
 
 

@@ -47,12 +47,13 @@ class Scorer:
         mine = self.model.lm_head(hidden, view.pick(np.append(tokens[1:], IGNORE), IGNORE)).cross_entropy
         losses = mine.new_zeros(len(tokens)).index_add_(0, view.tensor(view.token_index, torch.int64), mine)
         scores = Scores(self._total(losses)[:-1].astype(np.float64), {}, {}, {})
-        for layer, indexer in self.model.config.indexers.items() if watch_routes else ():
+        for layer, indexer in self.model.config.routed_layers.items() if watch_routes else ():
             quality, ties, routes = states[layer].route_quality, states[layer].ties, states[layer].routes
-            assert quality is not None and ties is not None and routes is not None
+            assert quality is not None and routes is not None
             scores.route_quality[layer] = self._total(quality)
             scores.route_maps[layer] = self._total(_route_map(view, routes, indexer.block_size))
-            scores.ties[layer] = self._total(ties)
+            if ties is not None:
+                scores.ties[layer] = self._total(ties)
         return scores
 
     @torch.no_grad()

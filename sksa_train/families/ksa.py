@@ -51,6 +51,8 @@ def ksa_obstacles(config: ModelConfig) -> Iterator[str]:
         yield "it has no mixture of experts"
     if "dsa" in config.kinds:
         yield "it has no DSA layers"
+    if config.indexers != config.routed_layers:
+        yield "it has no shared routes"
     if not config.has_summaries:
         yield "it needs summary rows"
         return

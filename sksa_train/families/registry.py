@@ -43,7 +43,7 @@ WRAPPERS = {wrapper: family.model_type for family in STOCK_FAMILIES for wrapper 
 # These change no result of an unconverted model, or else its layers' specs hold what they say.
 _NOT_COMPARED = (
     *("family", "max_position_embeddings", "sparse", "summary", "sksa", "dsa"),
-    *("layers", "sliding_window", "rope", "sliding_rope", "rope_layers", "moe"),
+    *("layers", "indexer_layers", "sliding_window", "rope", "sliding_rope", "rope_layers", "moe"),
 )
 
 

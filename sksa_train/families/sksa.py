@@ -24,6 +24,7 @@ _HAVE_KEYS = (
     "hidden_act",
     "family",
     "layers",
+    "indexer_layers",
     "sparse",
     "rope",
     "summary",

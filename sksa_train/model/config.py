@@ -22,6 +22,7 @@ from sksa_train.model.sections import (
 
 _PER_LAYER_KEYS = (
     "layers",
+    "indexer_layers",
     "sliding_window",
     "rope_layers",
     "summary.window_chunks",
@@ -52,6 +53,8 @@ class ModelConfig(Section):
     """The `model_type` that the model came from. It changes no result, and is a dense export's first choice of type."""
     layers: Pattern = "dense"
     """Each layer's kind: dense, full, ksa, cksa, sksa or dsa. A layer with a `sliding_window` is always `sliding`."""
+    indexer_layers: Pattern = 1
+    """Per S-KSA or DSA layer, 1 for an indexer of its own, and 0 to reuse the routes of the last layer of its kind."""
     sliding_window: Pattern = 0
     """Per layer, how many of the latest tokens a row reads, itself included; 0 for a layer that reaches all text."""
     sparse: bool = True
@@ -168,10 +171,23 @@ class ModelConfig(Section):
     def _layer_spec(self, index: int) -> LayerSpec:
         name = self._kind_names[index]
         kind, has_experts = KINDS[name], self.number_of_layer("moe.layers", index, 0, 1) and self.moe.experts
-        indexer = getattr(self, kind.indexer.section) if kind.indexer else None
+        routed = getattr(self, kind.indexer.section) if kind.indexer else None
         rope = self.sliding_rope if name == "sliding" and self.sliding_rope else self.rope
         rotates = self.number_of_layer("rope_layers", index, 0, 1)
-        return LayerSpec(name, kind.pattern(self, index), indexer, rope if rotates else None, bool(has_experts))
+        pattern, sharing = kind.pattern(self, index), (index in self._lenders, index in self._lenders.values())
+        return LayerSpec(name, pattern, routed, rope if rotates else None, bool(has_experts), *sharing)
+
+    @cached_property
+    def _lenders(self) -> dict[int, int]:
+        """For each layer that reuses routes, the last layer of its kind before it."""
+        lenders, last_of_kind = dict[int, int](), dict[str, int]()
+        for index, name in enumerate(self._kind_names):
+            if not self.number_of_layer("indexer_layers", index, 0, 1) and KINDS[name].indexer:
+                if name not in last_of_kind:
+                    raise ConfigError("indexer_layers", f"is 0 in layer {index}, the first {name} layer; make it 1")
+                lenders[index] = last_of_kind[name]
+            last_of_kind[name] = index
+        return lenders
 
     @cached_property
     def _kind_names(self) -> tuple[str, ...]:
@@ -213,6 +229,11 @@ class ModelConfig(Section):
     def indexers(self) -> dict[int, IndexerConfig]:
         """The settings of each layer that has an indexer, by the layer's index."""
         return {index: layer.indexer for index, layer in enumerate(self.layer_specs) if layer.indexer}
+
+    @property
+    def routed_layers(self) -> dict[int, IndexerConfig]:
+        """The same for each layer that attends to routes, be they its own indexer's or reused."""
+        return {index: layer.routed for index, layer in enumerate(self.layer_specs) if layer.routed}
 
     @property
     def expert_layers(self) -> tuple[int, ...]:

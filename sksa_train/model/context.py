@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from sksa_train.model.sequence.view import View
-from sksa_train.ops.attention.function import Attended
+from sksa_train.ops.attention.function import Attended, SharedPlan
 from sksa_train.ops.precomputed import LossWithGradients
+from sksa_train.ops.visibility import Indexer
 
 if TYPE_CHECKING:
     from sksa_train.model.attention.patterns.pattern import AttentionInputs
@@ -49,10 +50,27 @@ class ForwardContext:
     mix_coeff: float | None = None  # This overrides the config's while that is annealed.
     recompute: bool = False
     deterministic: bool = False  # This rules out tuned settings, and every backward that adds with atomics.
-    kl: bool = False  # Each layer with an indexer gives its loss "kl".
+    kl: bool = False  # Each layer with routes gives its loss "kl".
     kl_sample: RowSample = EVERY_ROW  # These are the query rows that the KL covers.
-    diagnose: bool = False  # Each layer with an indexer measures its routes.
+    diagnose: bool = False  # Each layer with routes measures them.
     layer_losses: tuple[LayerLoss, ...] = ()
+
+
+@dataclass
+class SharedRoutes:
+    """What a layer with an indexer hands on, in one pass, to the layers that reuse its routes."""
+
+    routes: Tensor | None = None
+    plan: SharedPlan | None = field(default_factory=SharedPlan)
+    indexer: Indexer | None = None  # its outputs, with the queries that the pass needs
+    on_all_rows: Indexer | None = None  # the same with every query, where routes are measured
+    kl_gradients: tuple[Tensor, ...] = ()  # of those outputs, summed over the layers so far
+    is_open: bool = True
+
+    def close(self) -> None:
+        """After the last of those layers. Recompute needs none of this, so it need not stay until backward."""
+        self.routes = self.plan = self.indexer = self.on_all_rows = None
+        self.kl_gradients, self.is_open = (), False
 
 
 @dataclass
@@ -60,6 +78,7 @@ class LayerState:
     """One layer's results in one pass. Recompute reads them back, so costly work runs once and cannot change."""
 
     routes: Tensor | None = None  # int32 [text rows, top_k]: the blocks that each row attends to
+    shared: SharedRoutes | None = None  # one object for all the layers that have the same routes
     attended: Attended | None = None
     kl: LossWithGradients | None = None
     route_quality: Tensor | None = None  # the fields of `RouteQuality`

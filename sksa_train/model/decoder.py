@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from sksa_train.model.attention.block import Attention
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.context import ForwardContext, LayerState, Losses
+from sksa_train.model.context import ForwardContext, LayerState, Losses, SharedRoutes
 from sksa_train.model.feed_forward.mlp import MLP
 from sksa_train.model.feed_forward.router import MixtureOfExperts
 from sksa_train.model.inference import read_batch
@@ -61,7 +61,12 @@ class Decoder(nn.Module):
         return self.summary_embedding
 
     def new_states(self) -> list[LayerState]:
-        return [LayerState() for _ in self.layers]
+        states, shared = [], dict[str, SharedRoutes | None]()
+        for spec in self.config.layer_specs:
+            if not spec.reuses_routes:
+                shared[spec.kind] = SharedRoutes() if spec.lends_routes else None
+            states.append(LayerState(shared=shared[spec.kind]))
+        return states
 
     def forward(self, tokens: Tensor, context: ForwardContext, states: list[LayerState]) -> tuple[Tensor, list[Losses]]:
         """From the tokens of the view's text rows to their final hidden states [rows, E], and each layer's losses."""

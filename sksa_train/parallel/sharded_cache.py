@@ -134,7 +134,7 @@ class _StepView(CachedView):
         cache = self.decode_cache
         mine = self.cached("held", lambda: self.tensor(np.flatnonzero(cache.is_held[self.position]), torch.int64))
         key, value = cache.append_text(layer, self.segments.start[0], text[1][mine], text[2][mine])
-        return merge_softmaxes(attend(text[0], key, value, cache.local(visibility), *options), cache.group)
+        return merge_softmaxes(attend(text[0], key, value, cache.local(visibility), **options._asdict()), cache.group)
 
 
 def merge_softmaxes(part: Attended, group: Any) -> Attended:

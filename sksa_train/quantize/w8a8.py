@@ -87,7 +87,7 @@ def _read(source: Source, dtype: torch.dtype, ids: Tensor) -> _Reading:
     experts = watch_experts(model)
     hidden, routes = read_batch(model.model, ids, return_routes=True)
     losses = model.lm_head(hidden[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).cross_entropy
-    for layer, indexer in source.config.indexers.items():
+    for layer, indexer in source.config.routed_layers.items():
         if layer in routes:
             routes[layer] = routes[layer][:, indexer.first_position_with(indexer.top_k + 1) :].flatten(0, 1).cpu()
     return _Reading(losses.cpu(), routes, {layer: x.cpu() for layer, x in experts.items()})

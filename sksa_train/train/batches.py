@@ -147,6 +147,6 @@ def _count(samples: Sequence[Sample], stage: StagePlan) -> Counts:
     lengths = np.concatenate([sample.lengths for sample in samples])
     kl_rows = {
         layer: int(np.maximum(0, lengths - indexer.first_position_with(1)).sum())
-        for layer, indexer in stage.config.indexers.items()
+        for layer, indexer in stage.config.routed_layers.items()
     }
     return Counts(int(lengths.sum()), sum(sample.n_targets for sample in samples), kl_rows)

@@ -64,8 +64,10 @@ class Reference:
         for row in self.summaries:
             rows[row] = self.weights["model.summary_embedding"]
         hidden, routes, kl = torch.stack(rows) * config.hidden_size ** (config.scale_embeddings / 2), {}, {}
+        self.last_scores = {}
         for index, layer in enumerate(config.layer_specs):
             self.prefix, self.window = f"model.layers.{index}.", config.per_layer["sliding_window"][index]
+            self.has_indexer = config.per_layer["indexer_layers"][index]
             rope = (self.window and config.sliding_rope) or config.rope
             self.rope = rope if config.per_layer["rope_layers"][index] else None
             out, *indexed = self.attention(self.norm("input_layernorm", hidden), layer, sparse)
@@ -128,13 +130,16 @@ class Reference:
             if self.window:
                 mask[row, [text[s] for s in range(t) if t - s >= self.window]] = False
         out = ops.attention(q, k, v, mask, bias=bias)
-        if not (own := layer.indexer):
+        if not (own := layer.routed):
             return (out,)
 
-        if layer.kind == "dsa":
+        if not self.has_indexer:
+            scores = self.last_scores[layer.kind]
+        elif layer.kind == "dsa":
             scores = self.token_scores(x.detach()[text], own)
         else:
             scores = self.block_scores(x.detach(), v.detach(), out.detach(), own)
+        self.last_scores[layer.kind] = scores
         block, covered, routes = own.block_size, torch.zeros(scores.shape, dtype=torch.bool), []
         for t, row in enumerate(text):
             n = max(0, t - own.local_window + 1) // block

@@ -20,6 +20,7 @@ VARIANTS = {
     | {"layers": ["cksa", "ksa"]},
     "sliding": {"layers": ["dense", "dsa"], "sliding_window": [70, 0], "num_hidden_layers": 2},
     "sliding beside summaries": {"layers": "sksa", "sliding_window": [9, 0, 17], "num_hidden_layers": 3},
+    "shared_routes": {"layers": ["sksa", "dsa", "sksa", "dsa", "dsa"], "indexer_layers": [1, 1, 0, 0, 0]},
     "dense_inference": {"sparse": False, "layers": ["sksa", "dsa"], "num_hidden_layers": 2},
 }
 

@@ -65,6 +65,12 @@ CONFIGS = {
         layers=("full", "dsa", "ksa"),
         dsa=replace(BASE.dsa, rope_interleaved=True, local_window=4, sink_tokens=2),
     ),
+    "shared routes": replace(
+        BASE,
+        num_hidden_layers=6,
+        layers=("dsa", "sksa", "dsa", "sksa", "ksa", "dsa"),
+        indexer_layers=(1, 1, 0, 0, 0, 0),
+    ),
     "experts": replace(BASE, moe=MoeConfig(experts=6, intermediate_size=12, layers=(1, 1, 0))),
     "experts of an odd width, not renormalised": replace(
         BASE, layers=("dsa", "dense", "dsa"), moe=MoeConfig(experts=5, top_k=3, intermediate_size=7, renormalize=False)
@@ -89,6 +95,7 @@ CONFIGS = {
         rope=LONGROPE,
     ),
 }
+ON_THE_KERNELS = ("published", "dsa beside summaries", "shared routes", WINDOWED)
 LENGTHS = [85, 1, 8, 43]
 
 
@@ -123,7 +130,7 @@ def run_pack(model, tokens, lengths=LENGTHS, **options):
 @pytest.mark.parametrize("sparse", [True, False], ids=["sparse", "warm-up"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_losses_routes_and_every_gradient_match_the_reference(name, sparse, backend, device):
-    if backend == "triton" and device.type == "cpu" and name not in ("published", "dsa beside summaries", WINDOWED):
+    if backend == "triton" and device.type == "cpu" and name not in ON_THE_KERNELS:
         pytest.skip("these variants reach the kernels no differently")
     model, tokens = random_model(CONFIGS[name], device), random_tokens()
     result, kl, routes = run_pack(model, tokens, sparse=sparse, backend=backend, recompute=sparse)

@@ -50,7 +50,7 @@ def measure(stage_name, overrides, lengths):
     mesh = Mesh.create(device, job.recipe.parallel.tp, job.recipe.parallel.cp, job.recipe.parallel.ep)
     sizes = np.array(lengths[mesh.dp.rank()])
     tokens = np.random.default_rng(0).integers(0, stage.config.vocab_size, sizes.sum())
-    counts = Counts(10**4, 10**4, dict.fromkeys(stage.config.indexers, 10**4))
+    counts = Counts(10**4, 10**4, dict.fromkeys(stage.config.routed_layers, 10**4))
     batch = Batch([Pack(sizes, tokens, tokens)] * (stage.batch_size // mesh.dp.size()), counts, 0)
     gc.collect()
     before = resident("VmRSS")

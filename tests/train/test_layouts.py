@@ -48,6 +48,8 @@ VARIANTS = {
     ],
     # With one narrow head, many rows have no positive product, and get the gradient that revives them.
     "stuck": [f"model.{kind}.{size}" for kind in ("sksa", "dsa") for size in ("heads=1", "head_dim=4", "rope_dim=0")],
+    # Each kind's first layer serves the others, across layers of the other kind.
+    "shared": ["model.layers=[sksa, dsa, cksa, dsa, sksa, dsa]", "model.indexer_layers=[1, 1, 1, 0, 0, 0]"],
     # Three chunks on four ranks: one has no rows at all, and others no targets.
     "starved": ["seq_len=24", "data.train={tiny}", "data.held_out=null", "batch_size=2"],
 }
@@ -63,6 +65,8 @@ LAYOUTS = {
     "tp2-zero1": (2, "tied", "parallel.tp=2 parallel.zero=1 recompute=false micro_batch_size=4"),
     "cp2-zero3-stuck": (2, "stuck", "parallel.cp=2 parallel.zero=3"),
     "tp2-stuck": (2, "stuck", "parallel.tp=2 micro_batch_size=4"),
+    "dp2-zero3-shared": (2, "shared", "parallel.zero=3 recompute=false"),
+    "cp2-tp2-zero3-shared": (4, "shared", "parallel.cp=2 parallel.tp=2 parallel.zero=3 micro_batch_size=4"),
     "cp3": (3, "clipped", "parallel.cp=3 parallel.zero=1 micro_batch_size=2"),
     "cp2-tp2": (4, "llama", "parallel.cp=2 parallel.tp=2 micro_batch_size=4"),
     "dp2-tp2-zero3": (4, "tied", "parallel.tp=2 parallel.zero=3 micro_batch_size=2"),

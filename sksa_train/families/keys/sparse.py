@@ -7,9 +7,10 @@ from typing import Any
 
 from sksa_train.errors import UserError
 from sksa_train.families.keys.checks import Keys, Values, refuse_others
+from sksa_train.families.keys.versions import SHARED_ROUTES_VERSION, VERSION_KEY
 from sksa_train.model.attention.patterns.summarised import Summarised
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.per_layer import expand
+from sksa_train.model.per_layer import expand, shortest
 
 # KSA tells a Full layer by a window that spans the length, so raising the length would change its kind.
 WINDOWED_KEY = "summary_windowed_layers"
@@ -73,6 +74,8 @@ def read_sparse_layers(given: Keys) -> Values:
     if given.get("dsa_layers"):
         values["dsa"] = _read_indexer({}, _DSA_KEYS, given)
         _mark_indexed(values["layers"], "dsa", "dsa_layers", given)
+    if {"sksa", "dsa"} & set(values["layers"]):
+        values["indexer_layers"] = shortest(_read_indexer_layers(given))
     if len(set(values["layers"])) == 1:
         values["layers"] = values["layers"][0]
     return values | {"sparse": given.get("sksa_apply_sparse_attention", True)}
@@ -114,6 +117,18 @@ def _read_indexer(defaults: Keys, keys: Keys, given: Keys) -> dict[str, Any]:
     }
 
 
+def _read_indexer_layers(given: Keys) -> list[int]:
+    """Of the three spellings, the first that is there holds."""
+    n_layers = given["num_hidden_layers"]
+    for key, (shared, full) in (("indexer_types", ("shared", "full")), ("index_topk_pattern", ("S", "F"))):
+        if key in given:
+            if len(given[key]) != n_layers or not set(given[key]) <= {shared, full}:
+                raise UserError(f"{key} must have {full} or {shared} for each of the {n_layers} layers")
+            return [int(entry == full) for entry in given[key]]
+    every, offset = given.get("index_topk_freq", 1), given.get("index_skip_topk_offset", 2)
+    return [int(max(index - offset + 1, 0) % every == 0) for index in range(n_layers)]
+
+
 def _mark_indexed(kinds: list[str], kind: str, key: str, given: Keys) -> None:
     for index in given[key]:
         if not 0 <= index < len(kinds) or kinds[index] not in ("dense", "full"):
@@ -138,6 +153,10 @@ def write_sparse_layers(config: ModelConfig) -> dict[str, Any]:
     if "dsa" in config.kinds:
         file |= {key: getattr(config.dsa, field) for field, key in _DSA_KEYS.items()}
         file["dsa_layers"] = _layers_of(config, "dsa")
+    if any(reuses := [layer.reuses_routes for layer in config.layer_specs]):
+        file["indexer_types"] = ["shared" if x else "full" for x in reuses]
+        file["index_topk_pattern"] = "".join("S" if x else "F" for x in reuses)
+        file[VERSION_KEY] = SHARED_ROUTES_VERSION
     return file
 
 

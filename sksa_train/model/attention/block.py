@@ -1,4 +1,4 @@
-"""The attention block of every layer kind: a projection, then an indexer if the layer has one, then a key pattern."""
+"""The attention block of every layer kind: a projection, then routes if the layer has any, then a key pattern."""
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,8 @@ class Attention(nn.Module):
         self.config, self.index, self.spec = config, index, config.layer_specs[index]
         self.tp, self.arithmetic, self.scaled_frequencies = factory.tp, factory.arithmetic, factory.scaled_frequencies
         self.projection, self.indexer_class = GroupedQuery(config), KINDS[self.spec.kind].indexer
+        if self.spec.reuses_routes:
+            self.indexer_class = None
         self.projection.add_weights(self, factory)
         self.spec.pattern.add_weights(self, config, factory)
         if self.indexer_class:
@@ -48,14 +50,16 @@ class Attention(nn.Module):
     def _attend(self, inputs: AttentionInputs, losses: Losses) -> Tensor:
         """The text rows' result [rows, H, d]."""
         context, routing = inputs.context, None
-        if self.indexer_class and (context.sparse or context.kl or context.diagnose):
-            routing = Routing(getattr(self, self.indexer_class.stored_as), inputs)
+        if self.spec.routed and (context.sparse or context.kl or context.diagnose):
+            routing = Routing(getattr(self, self.indexer_class.stored_as) if self.indexer_class else None, inputs)
             routing.choose()
         heads, lse = self.spec.pattern.attend(inputs)
         if routing and context.diagnose:
             routing.diagnose()
         if routing and context.kl:
             losses["kl"] = routing.kl(lse)
+        if inputs.state.shared and not self.spec.lends_routes:
+            inputs.state.shared.close()
         return heads
 
     def _project(self, normed: Operand, context: ForwardContext, state: LayerState) -> AttentionInputs:

@@ -6,7 +6,7 @@ from torch import Tensor
 from sksa_train.model.attention.patterns.pattern import dense_visibility
 from sksa_train.model.attention.patterns.routed import candidates_for, has_choice
 from sksa_train.model.attention.route_quality import FEWEST_TO_JUDGE
-from sksa_train.model.context import ForwardContext, LayerState
+from sksa_train.model.context import ForwardContext
 from sksa_train.model.layers.tensor_parallel import TensorParallel
 from sksa_train.model.sections import IndexerConfig
 from sksa_train.model.sequence.view import ALL_ROWS, Subset, View
@@ -34,47 +34,41 @@ def kl_rows(context: ForwardContext) -> Subset:
     return ALL_ROWS if stride == 1 else view.cached(context.kl_sample, make)
 
 
-def kl_loss(
-    teacher: Teacher | None,
+def kl_with_gradients(
+    teacher: Teacher,
     indexer: Indexer,
     settings: IndexerConfig,
     context: ForwardContext,
-    state: LayerState,
+    chosen: Tensor | None,
     tp: TensorParallel,
-) -> Tensor:
-    """The KL summed over text rows, of which each of the `kl_rows` stands for its stride.
+) -> LossWithGradients:
+    """This tensor-parallel rank's share of the KL, summed over the `kl_rows`.
 
-    `teacher` and `indexer` hold the queries of those rows. `teacher` has all heads; recompute needs none.
-    The head mean comes before max pooling, so tensor-parallel ranks split the rows, not the heads.
+    `teacher` and `indexer` hold the queries of those rows, and `teacher` has all heads. `chosen` are every row's routes
+    in a sparse pass. The head mean comes before max pooling, so the ranks split the rows, not the heads.
     """
-    if state.kl is None:
-        assert teacher is not None
-        view, n_rows = context.view, len(indexer.query)
-        mine, in_view = view.cached(
-            ("KL rows", context.kl_sample), lambda: _my_rows(view, kl_rows(context), n_rows, tp)
-        )
-        query = teacher.query[mine.on_device]
-        if teacher.lse is None:
-            visibility = Visibility(dense_visibility(view).spans[in_view.on_device])
-            lse = log_sum_exp(query, teacher.key, visibility, teacher.scale, context.backend, context.deterministic)
-        else:
-            lse = teacher.lse[mine.on_device]
-        candidates, routes = candidates_for(view, settings).take(*in_view), None
-        skipped = 0 if settings.kl_on_sinks else settings.sink_blocks
-        if skipped:
-            sinks = candidates.counts.clamp(max=skipped)
-            candidates = candidates._replace(origin=candidates.origin + sinks, counts=candidates.counts - sinks)
-        if state.routes is not None and has_choice(view, settings):
-            routes = state.routes[in_view.on_device] - skipped if skipped else state.routes[in_view.on_device]
-        student = Indexer(indexer.query.detach()[mine.on_device], indexer.key, indexer.weight.detach()[mine.on_device])
-        loss, (d_query, d_key, d_weight) = indexer_kl(
-            teacher._replace(query=query, lse=lse), student, candidates, routes, context.backend, context.deterministic
-        )
-        assert d_query is not None and d_weight is not None
-        d_query = _reviving(d_query, d_weight, indexer.key.detach(), candidates, routes)
-        state.kl = LossWithGradients(loss, (_spread(d_query, mine, n_rows), d_key, _spread(d_weight, mine, n_rows)))
-    # Nothing here saves a tensor, so in warm-up recompute stops before the layer's attention.
-    return tp.sum(state.kl.attach(*map(tp.enter, indexer))) * context.kl_sample.stride
+    view, n_rows = context.view, len(indexer.query)
+    mine, in_view = view.cached(("KL rows", context.kl_sample), lambda: _my_rows(view, kl_rows(context), n_rows, tp))
+    query = teacher.query[mine.on_device]
+    if teacher.lse is None:
+        visibility = Visibility(dense_visibility(view).spans[in_view.on_device])
+        lse = log_sum_exp(query, teacher.key, visibility, teacher.scale, context.backend, context.deterministic)
+    else:
+        lse = teacher.lse[mine.on_device]
+    candidates, routes = candidates_for(view, settings).take(*in_view), None
+    skipped = 0 if settings.kl_on_sinks else settings.sink_blocks
+    if skipped:
+        sinks = candidates.counts.clamp(max=skipped)
+        candidates = candidates._replace(origin=candidates.origin + sinks, counts=candidates.counts - sinks)
+    if chosen is not None and has_choice(view, settings):
+        routes = chosen[in_view.on_device] - skipped if skipped else chosen[in_view.on_device]
+    student = Indexer(indexer.query.detach()[mine.on_device], indexer.key, indexer.weight.detach()[mine.on_device])
+    loss, (d_query, d_key, d_weight) = indexer_kl(
+        teacher._replace(query=query, lse=lse), student, candidates, routes, context.backend, context.deterministic
+    )
+    assert d_query is not None and d_weight is not None
+    d_query = _reviving(d_query, d_weight, indexer.key.detach(), candidates, routes)
+    return LossWithGradients(loss, (_spread(d_query, mine, n_rows), d_key, _spread(d_weight, mine, n_rows)))
 
 
 def _reviving(d_query: Tensor, d_weight: Tensor, key: Tensor, candidates: Candidates, routes: Tensor | None) -> Tensor:

@@ -53,12 +53,19 @@ class LayerSpec(NamedTuple):
 
     kind: str
     pattern: KeyPattern
-    indexer: IndexerConfig | None  # of the indexer that this layer has
+    routed: IndexerConfig | None  # of the indexer whose routes it attends to
     rope: RopeConfig | None  # None in a layer that rotates nothing
     has_experts: bool
+    reuses_routes: bool  # those of the last layer of its kind
+    lends_routes: bool  # to the next layer of its kind
+
+    @property
+    def indexer(self) -> IndexerConfig | None:
+        """Of the indexer that this layer has."""
+        return None if self.reuses_routes else self.routed
 
     def key_arrays(self, config: "ModelConfig") -> tuple[KeyArray, ...]:
         """All that a decode cache holds for this layer."""
         indexer = KINDS[self.kind].indexer
-        of_indexer = indexer.key_arrays(config) if indexer else ()
+        of_indexer = indexer.key_arrays(config) if indexer and self.indexer else ()
         return (*self.pattern.key_arrays, *of_indexer, *[OPEN_CHUNK] * config.has_summaries)

@@ -1,69 +1,110 @@
-"""An indexer at work in one pass of its layer: choosing routes, being measured, and learning from the attention."""
+"""An indexer at work in one pass of its layer: choosing routes, being measured, and learning from the attention.
+
+A layer that reuses routes has no indexer. It measures and teaches the one that serves it, through its outputs.
+"""
 
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from sksa_train.model.attention.indexer_loss import kl_loss, kl_rows
+from sksa_train.model.attention.indexer_loss import kl_rows, kl_with_gradients
 from sksa_train.model.attention.indexers import INDEXER_OPEN_CHUNK, IndexerInputs, IndexerModule, index_keys
 from sksa_train.model.attention.patterns.pattern import AttentionInputs
 from sksa_train.model.attention.patterns.routed import candidates_for, has_choice
 from sksa_train.model.attention.route_quality import count_ties, route_quality
+from sksa_train.model.context import SharedRoutes
 from sksa_train.model.sequence.streams import ALL_TEXT
 from sksa_train.model.sequence.view import ALL_ROWS, NO_ROWS, Subset
+from sksa_train.ops.plan.gathering import exact
+from sksa_train.ops.precomputed import LossWithGradients
 from sksa_train.ops.select.function import first_routes, select_routes
+from sksa_train.ops.step.function import step_routes
 from sksa_train.ops.visibility import Indexer, Teacher
 
 
 class Routing:
     """Making one runs the indexer, on the queries that this pass needs."""
 
-    def __init__(self, module: IndexerModule, inputs: AttentionInputs) -> None:
-        context, view = inputs.context, inputs.context.view
-        self.module, self.settings, self.inputs, self.detached = module, module.settings, inputs, _detached(inputs)
+    def __init__(self, module: IndexerModule | None, inputs: AttentionInputs) -> None:
+        context, view, shared = inputs.context, inputs.context.view, inputs.state.shared
+        self.module, self.settings, self.inputs = module, inputs.block.spec.routed, inputs
+        # A layer that shares nothing, or that is being recomputed, keeps its results to itself.
+        self.shared = shared if shared and shared.is_open else SharedRoutes()
         self.chooses = context.sparse and has_choice(view, self.settings)
         if context.kl and not context.sparse:
             self.queried = kl_rows(context)
         else:
             self.queried = ALL_ROWS if self.chooses or context.kl or context.diagnose else NO_ROWS
-        # It runs even when no query is needed: a cache wants its keys, and ZeRO-3 the same calls on all ranks.
-        with torch.set_grad_enabled(context.kl and torch.is_grad_enabled()):
-            indexer: Indexer = module(self.detached, inputs.rotary, self.queried)
-            (key,) = view.fetch(inputs.block.index, index_keys(self.settings), [indexer.key])
-        self.indexer = indexer._replace(key=key)
+        if module is not None:
+            # It runs even when no query is needed: a cache wants its keys, and ZeRO-3 the same calls on all ranks.
+            with torch.set_grad_enabled(context.kl and torch.is_grad_enabled()):
+                indexer: Indexer = module(_detached(inputs), inputs.rotary, self.queried)
+                (key,) = view.fetch(inputs.block.index, index_keys(self.settings), [indexer.key])
+            self.shared.indexer = indexer._replace(key=key)
+
+    @property
+    def indexer(self) -> Indexer:
+        assert self.shared.indexer is not None
+        return self.shared.indexer
 
     def choose(self) -> None:
         """In a sparse pass, put the routes into the layer's state."""
-        context, state, settings = self.inputs.context, self.inputs.state, self.settings
-        if not context.sparse or state.routes is not None:
-            return
-        candidates = candidates_for(context.view, settings)
-        if self.chooses:
-            options = (settings.top_k, settings.sink_blocks, context.backend, context.deterministic)
-            state.routes = select_routes(self.indexer, candidates, *options)
-        else:
-            every_route = partial(first_routes, candidates, settings.top_k)
-            state.routes = context.view.cached(("every route", settings), every_route)
+        if self.inputs.context.sparse and self.inputs.state.routes is None:
+            if self.module is not None:
+                self.shared.routes = self._select()
+            self.inputs.state.routes = self.shared.routes
 
+    def _select(self) -> Tensor:
+        context, view, settings = self.inputs.context, self.inputs.context.view, self.settings
+        candidates = candidates_for(view, settings)
+        if not self.chooses:
+            return view.cached(("every route", settings), partial(first_routes, candidates, settings.top_k))
+        arguments = (self.indexer, candidates, settings.top_k, settings.sink_blocks, context.backend)
+        return step_routes(*arguments) if view.is_step else select_routes(*arguments, context.deterministic)
+
+    @torch.no_grad()
     def diagnose(self) -> None:
-        """Put the routes' quality and ties into the layer's state."""
-        view, state, indexer = self.inputs.context.view, self.inputs.state, self.indexer
+        """Put the routes' quality into the layer's state, and an indexer's ties."""
+        view, state, shared = self.inputs.context.view, self.inputs.state, self.shared
         if state.route_quality is not None:
             return
-        if self.queried is not ALL_ROWS:
-            with torch.no_grad():
-                indexer = self.module(self.detached, self.inputs.rotary, ALL_ROWS)._replace(key=indexer.key)
-        state.route_quality = route_quality(self._teacher(None, ALL_ROWS), indexer, self.settings, view)
-        state.ties = count_ties(indexer, self.settings, view)
+        if self.module is not None:
+            shared.on_all_rows = self.indexer
+            if self.queried is not ALL_ROWS:
+                whole = self.module(_detached(self.inputs), self.inputs.rotary, ALL_ROWS)
+                shared.on_all_rows = whole._replace(key=self.indexer.key)
+            state.ties = count_ties(shared.on_all_rows, self.settings, view)
+        assert shared.on_all_rows is not None
+        state.route_quality = route_quality(self._teacher(None, ALL_ROWS), shared.on_all_rows, self.settings, view)
 
     def kl(self, lse: Tensor | None) -> Tensor:
         """`lse` [text rows, H] is that of the layer's attention, if it is known."""
-        context, state, indexer = self.inputs.context, self.inputs.state, self.indexer
-        if self.queried is not (taught := kl_rows(context)):
+        context, state, tp, indexer = self.inputs.context, self.inputs.state, self.inputs.block.tp, self.shared.indexer
+        if self.queried is not (taught := kl_rows(context)) and indexer:
             indexer = Indexer(indexer.query[taught.on_device], indexer.key, indexer.weight[taught.on_device])
-        teacher = self._teacher(lse, taught) if state.kl is None else None
-        return kl_loss(teacher, indexer, self.settings, context, state, self.inputs.block.tp)
+        if state.kl is None:
+            assert indexer is not None
+            state.kl = kl_with_gradients(self._teacher(lse, taught), indexer, self.settings, context, state.routes, tp)
+            if state.shared:
+                state.kl = self._with_shared_gradients(state.kl)
+        # Nothing here saves a tensor, so in warm-up recompute stops before the layer's attention.
+        outputs = map(tp.enter, indexer) if indexer and self.module is not None else ()
+        return tp.sum(state.kl.attach(*outputs)) * context.kl_sample.stride
+
+    def _with_shared_gradients(self, kl: LossWithGradients) -> LossWithGradients:
+        """The indexer's own layer carries the gradients of all that it serves, whose losses must weigh the same.
+
+        Their sum is in proportion to the gradient of the KL from the mean of those layers' teachers.
+        """
+        gradients = cast(tuple[Tensor, ...], kl.gradients)
+        if self.module is not None:
+            self.shared.kl_gradients = tuple(map(exact, gradients))
+            return kl._replace(gradients=self.shared.kl_gradients)
+        for total, gradient in zip(self.shared.kl_gradients, gradients, strict=True):
+            total.add_(gradient)
+        return kl._replace(gradients=())
 
     def _teacher(self, lse: Tensor | None, rows: Subset) -> Teacher:
         """These rows' attention in all heads, also those of other tensor-parallel ranks."""

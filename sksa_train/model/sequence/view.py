@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sksa_train.model.sequence.streams import ALL_TEXT, KeyArray, Segments, Stream, padded_lengths, starts_of
-from sksa_train.ops.attention.function import Attended, Exchange, attend
+from sksa_train.ops.attention.function import Attended, Exchange, SharedPlan, attend
 from sksa_train.ops.visibility import Visibility
 
 _Value = TypeVar("_Value")
@@ -35,6 +35,7 @@ class OperatorOptions(NamedTuple):
     scale: float
     backend: str
     deterministic: bool
+    shared_plan: SharedPlan | None
 
 
 class Reach:
@@ -165,7 +166,7 @@ class View:
         self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, options: OperatorOptions
     ) -> Tensor:
         """Attention over keys that have been fetched."""
-        return attend(query, key, value, visibility, *options).out
+        return attend(query, key, value, visibility, **options._asdict()).out
 
     def attend_over_text(
         self,
@@ -177,4 +178,5 @@ class View:
     ) -> Attended:
         """Attention over all text, given these rows' queries, keys and values. `known` is an earlier result."""
         query, key, value = text
-        return attend(query, key, value, visibility, *options, self.reach(ALL_TEXT).exchange, known)
+        exchange = self.reach(ALL_TEXT).exchange
+        return attend(query, key, value, visibility, exchange=exchange, known=known, **options._asdict())

@@ -31,6 +31,12 @@ class Exchange(Protocol):
     def start_return(self, grad: Tensor) -> Callable[[], Tensor]: ...
 
 
+class SharedPlan:
+    """Lets forward passes with the same visibility and shapes use the plan of the first."""
+
+    planned: Any = None
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -41,6 +47,7 @@ def attend(
     deterministic: bool = False,
     exchange: Exchange | None = None,
     known: Attended | None = None,
+    shared_plan: SharedPlan | None = None,
 ) -> Attended:
     """Attention of query [N, H, d] over key [Nk, Hkv, d] and value [Nk, Hkv, dv], with a positive scale.
 
@@ -48,7 +55,7 @@ def attend(
     instead of keeping. `known` is this call's earlier result, so that recompute can skip the work.
     """
     plan = _planner(visibility, backend, deterministic, query)
-    return Attended(*_Attention.apply(query, key, value, plan, scale, exchange, known))
+    return Attended(*_Attention.apply(query, key, value, plan, scale, exchange, known, shared_plan or SharedPlan()))
 
 
 @torch.no_grad()
@@ -124,15 +131,16 @@ class _Attention(torch.autograd.Function):
         scale: float,
         exchange: Exchange | None,
         known: Attended | None,
+        shared: SharedPlan,
     ) -> tuple[Tensor, Tensor]:
         ctx.plan, ctx.scale, ctx.exchange = plan, scale, exchange
         if known is None:
-            planned, outs, lses = None, [], []
+            outs, lses = [], []
             for heads, k, v in _head_groups(query, key, value, exchange):
                 q = query[:, heads]
                 if len(q) and len(k):
-                    planned = planned or plan(q, k)
-                    out, lse = planned.forward(q, k, v, scale)
+                    shared.planned = shared.planned or plan(q, k)
+                    out, lse = shared.planned.forward(q, k, v, scale)
                 else:
                     out, lse = q.new_zeros(*q.shape[:2], v.shape[2]), _sees_nothing(q)
                 outs.append(out)
@@ -168,4 +176,4 @@ class _Attention(torch.autograd.Function):
                 dkvs += [wait() for wait in returning]
                 returning = [exchange.start_return(x) for x in dkv]
         dkvs += [wait() for wait in returning]
-        return _join_heads(dqs), _join_heads(dkvs[::2]), _join_heads(dkvs[1::2]), *[None] * 4
+        return _join_heads(dqs), _join_heads(dkvs[::2]), _join_heads(dkvs[1::2]), *[None] * 5

@@ -32,6 +32,7 @@ class TorchStepAttention:
         spans, selection, dtype = visibility.spans.long(), visibility.selection, key.dtype
         self.table, n_keys = table, len(key) if table is None else table.shape[1] * key.shape[1]
         self.n_routes = min(selection.routes.shape[1], int(selection.candidates.counts.max())) if selection else 0
+        self.last: tuple[Tensor, Tensor, Tensor] | None = None
         self.gathers = self.n_routes > 0 or table is not None
         if self.gathers:
             width = int((spans[..., 1] - spans[..., 0]).max()) if spans.shape[1] else 0
@@ -52,19 +53,24 @@ class TorchStepAttention:
         self.shift = bias.max().to(dtype) - bias.max()
         self.mask = (mask + self.shift).to(dtype)[:, None, None] if self.gathers or mask.any() else None
 
+    def _listing(self, visibility: Visibility) -> tuple[Tensor, Tensor]:
+        """The rows' keys and their mask. Layers that share routes follow each other, so the last listing is kept."""
+        assert self.mask is not None
+        if not self.n_routes:
+            return self.listed, self.mask
+        assert visibility.selection is not None
+        routes, (origin, _, size, _) = visibility.selection
+        if self.last is None or self.last[0] is not routes:
+            ids = routes[:, : self.n_routes, None].expand(-1, -1, size)
+            chosen = (ids.clamp(min=0) + origin[:, None, None]) * size + torch.arange(size, device=ids.device)
+            unused = torch.where(ids < 0, -torch.inf, self.shift).to(self.mask.dtype).reshape(len(ids), 1, 1, -1)
+            self.last = routes, torch.cat([self.listed, chosen.flatten(1)], 1), torch.cat([self.mask, unused], -1)
+        return self.last[1:]
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float) -> Tensor:
         batch, mask = len(query), self.mask
         if self.gathers:
-            assert mask is not None
-            at = self.listed
-            if self.n_routes:
-                assert visibility.selection is not None
-                routes, (origin, _, size, _) = visibility.selection
-                routes = routes[:, : self.n_routes, None].expand(-1, -1, size)
-                chosen = (routes.clamp(min=0) + origin[:, None, None]) * size + torch.arange(size, device=at.device)
-                at = torch.cat([at, chosen.flatten(1)], 1)
-                unused = torch.where(routes < 0, -torch.inf, self.shift).to(mask.dtype)
-                mask = torch.cat([mask, unused.reshape(batch, 1, 1, -1)], -1)
+            at, mask = self._listing(visibility)
             key, value = (_take(x, at, self.table) for x in (key, value))
             if self.table is not None:  # a page's unused part may hold anything, and 0 times NaN is NaN
                 unseen = mask.isneginf().view(batch, -1, 1, 1)

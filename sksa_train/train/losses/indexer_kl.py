@@ -30,7 +30,7 @@ class IndexerKl(Loss):
     def flops(self, stage: "StagePlan", position: np.ndarray) -> np.ndarray | float:
         """A covered block costs its index score, that score's two gradients, and the teacher's logits for it."""
         config, total = stage.config, np.zeros(len(position))
-        for indexer in config.indexers.values():
+        for indexer in config.routed_layers.values():
             candidates = candidate_counts(position, indexer)
             covered = np.minimum(candidates, indexer.top_k) if stage.spec.attention == "sparse" else candidates
             teacher = 2 * config.num_attention_heads * config.head_dim * indexer.block_size

@@ -35,7 +35,7 @@ def with_retrofit_defaults(tree: Tree, stated: Mapping[str, Any], before: ModelC
         config = validated(ModelConfig, tree)
     except UserError:
         return tree  # the caller's own check names the key
-    for kind, indexer in {layer.kind: layer.indexer for layer in config.layer_specs}.items():
+    for kind, indexer in {layer.kind: layer.routed for layer in config.layer_specs}.items():
         if indexer is None or kind in before.kinds:
             continue
         better: Tree = {"kl_on_sinks": False, "start": "random" if obstacle_to_copying(config, indexer) else "backbone"}

@@ -47,7 +47,8 @@ def check_growth(before: ModelConfig, after: ModelConfig, key: str) -> None:
 
 def check_new_indexers(before: ModelConfig | None, after: ModelConfig, key: str) -> None:
     for index, layer in enumerate(after.layer_specs):
-        indexer, is_new = layer.indexer, before is None or before.layer_specs[index].kind != layer.kind
+        earlier = before and before.layer_specs[index]
+        indexer, is_new = layer.indexer, not earlier or earlier.kind != layer.kind or earlier.reuses_routes
         if indexer is None or indexer.start == "random" or not is_new:
             continue
         problem = f"{key}: model.{layer.kind}.start is backbone, which needs"

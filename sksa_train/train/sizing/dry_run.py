@@ -46,7 +46,7 @@ class MicroBatch:
 
     def train(self, measure_lm: bool = True) -> None:
         n = len(self.pack.tokens)
-        counts = Counts(n, n, dict.fromkeys(self.stage.config.indexers, n))
+        counts = Counts(n, n, dict.fromkeys(self.stage.config.routed_layers, n))
         Objective(self.lm)(self.pack, Request(self.context, self.stage.spec.losses, counts, measure_lm), {}).backward()
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from sksa_train.model.attention.indexer_loss import kl_loss, kl_rows
+from sksa_train.model.attention.indexer_loss import kl_rows, kl_with_gradients
 from sksa_train.model.config import DsaConfig
-from sksa_train.model.context import ForwardContext, LayerState, RowSample
+from sksa_train.model.context import ForwardContext, RowSample
 from sksa_train.model.layers.tensor_parallel import TensorParallel
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.visibility import Indexer, Teacher
@@ -32,7 +32,7 @@ def test_only_rows_without_a_gradient_are_pulled_towards_their_latest_block(spar
     routes = torch.tensor([x + [-1] * (6 - len(x)) for x in chosen]).int().to(device) if sparse else None
     indexer = Indexer(*(x.to(device).requires_grad_() for x in (query, key, weight)))
     teacher = Teacher(teacher_query.to(device), teacher_key.to(device), None, 1.0)
-    loss = kl_loss(teacher, indexer, own, run, LayerState(routes), TensorParallel())
+    loss = kl_with_gradients(teacher, indexer, own, run, routes, TensorParallel()).attach(*indexer) * stride
 
     (q, k, w), kl, pull = (x.detach().cpu().double().requires_grad_() for x in indexer), 0, 0
     for i, row in enumerate(rows):

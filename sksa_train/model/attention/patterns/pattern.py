@@ -33,7 +33,8 @@ class AttentionInputs(NamedTuple):
 
     @property
     def options(self) -> OperatorOptions:
-        return OperatorOptions(self.block.projection.scale, self.context.backend, self.context.deterministic)
+        context, plan = self.context, self.state.shared and self.state.shared.plan
+        return OperatorOptions(self.block.projection.scale, context.backend, context.deterministic, plan or None)
 
 
 class Milestones(NamedTuple):
