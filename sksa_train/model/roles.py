@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 ParameterGroup = Literal["backbone", "summary", "pooling", "indexer"]
-_Module = TypeVar("_Module", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -36,13 +35,13 @@ class Role:
 GAIN, BIAS = Role("gain", "ones"), Role("bias", "zeros")
 
 
-def declare(module: _Module, **roles: Role) -> _Module:
+def declare[Module: nn.Module](module: Module, **roles: Role) -> Module:
     """Give the module's own tensors their roles, by their names within it."""
     vars(module).setdefault("_roles", {}).update(roles)
     return module
 
 
-def amend(module: _Module, group: ParameterGroup | None = None, **of_matrices: Any) -> _Module:
+def amend[Module: nn.Module](module: Module, group: ParameterGroup | None = None, **of_matrices: Any) -> Module:
     """Put all tensors in and below the module into a group, and change other traits of the matrices among them."""
     for part in module.modules():
         for name, role in vars(part).get("_roles", {}).items():

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 import torch.distributed as dist
 
 from sksa_train.errors import UserError
 from sksa_train.parallel.mesh import from_all_ranks
 
-_Result = TypeVar("_Result")
 
-
-def on_every_rank(action: Callable[[], _Result]) -> _Result:
+def on_every_rank[Result](action: Callable[[], Result]) -> Result:
     """If any rank finds a mistake of the user's, all raise it, so that rank 0 can print it."""
     mistake = None
     try:
@@ -25,7 +22,7 @@ def on_every_rank(action: Callable[[], _Result]) -> _Result:
     return result
 
 
-def on_rank_zero(action: Callable[[], _Result]) -> _Result | None:
+def on_rank_zero[Result](action: Callable[[], Result]) -> Result | None:
     """The others wait, however long it takes."""
     return on_every_rank(lambda: action() if dist.get_rank() == 0 else None)
 

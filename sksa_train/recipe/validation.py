@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
@@ -11,7 +11,6 @@ from sksa_train.errors import UserError
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.sections import ConfigError
 
-_Schema = TypeVar("_Schema")
 _UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument", "invalid_key")
 # Keys that people bring from other frameworks.
 _ABSENT = {
@@ -23,7 +22,7 @@ _ABSENT = {
 }
 
 
-def validated(schema: type[_Schema], tree: Mapping[str, Any], prefix: str = "") -> _Schema:
+def validated[Schema](schema: type[Schema], tree: Mapping[str, Any], prefix: str = "") -> Schema:
     """Raises one message, naming the key and the fix."""
     try:
         return TypeAdapter(schema).validate_python(tree)

@@ -5,7 +5,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError
@@ -35,19 +35,16 @@ class QuantizationReport(Protocol):
     def lines(self, with_origins: bool) -> Iterator[str]: ...
 
 
-_Report = TypeVar("_Report", bound=QuantizationReport)
-
-
-def export_model(
+def export_model[Report: QuantizationReport](
     source: Source,
     out: Path,
     dtype: torch.dtype | None = None,
     tokenizer: Any = None,
     for_ksa: bool = False,
     verify: bool = True,
-    quantizer: Callable[[Source, torch.dtype], tuple[Source, _Report]] | None = None,
+    quantizer: Callable[[Source, torch.dtype], tuple[Source, Report]] | None = None,
     swap_tokenizer: bool = False,
-) -> _Report | None:
+) -> Report | None:
     """The folder appears whole or not at all, and memory is bounded by one shard and one layer.
 
     A `quantizer` gives the int8 weights to write, and a report of what that changed. `tokenizer` is the source's

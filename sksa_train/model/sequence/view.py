@@ -6,7 +6,7 @@ so the two kinds are never interleaved.
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +15,6 @@ from torch import Tensor
 from sksa_train.model.sequence.streams import ALL_TEXT, KeyArray, Segments, Stream, padded_lengths, starts_of
 from sksa_train.ops.attention.function import Attended, Exchange, SharedPlan, attend
 from sksa_train.ops.visibility import Visibility
-
-_Value = TypeVar("_Value")
 
 
 class Subset(NamedTuple):
@@ -82,7 +80,7 @@ class View:
         self.n_text = len(self.position)
         self._cache: dict[Hashable, Any] = {}
 
-    def cached(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+    def cached[Value](self, key: Hashable, make: Callable[[], Value]) -> Value:
         """What depends on the rows alone is made once and shared by all layers."""
         if key not in self._cache:
             self._cache[key] = make()

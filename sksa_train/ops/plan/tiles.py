@@ -1,7 +1,6 @@
 """Cutting rows into tiles, and tiles into batches whose scratch memory is bounded."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,14 +13,13 @@ from sksa_train.ops.visibility import Candidates
 UNION_ALIGNMENT = 128
 _FAR = 2**31 - 1
 _CPU_SCRATCH, _GPU_SCRATCH = 2**21, 2**27
-_Count = TypeVar("_Count", int, np.ndarray)
 
 
-def ceil_div(a: _Count, b: int) -> _Count:
+def ceil_div[Count: (int, np.ndarray)](a: Count, b: int) -> Count:
     return -(-a // b)
 
 
-def round_up(a: _Count, multiple: int) -> _Count:
+def round_up[Count: (int, np.ndarray)](a: Count, multiple: int) -> Count:
     return ceil_div(a, multiple) * multiple
 
 

@@ -7,14 +7,12 @@ of a sum depends on the stage alone, or tensor-parallel ranks would select other
 from collections.abc import Callable
 from functools import cache, wraps
 from types import FunctionType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-_Args = ParamSpec("_Args")
-_Result = TypeVar("_Result")
 _VARIANTS = 64  # per function: widths, times what needs gradients. Past the default of 8, it would run unfused
 _OPTIONS: dict[str, Any] = {
     # Otherwise each process times its own order of summation. Dynamo clears the global flag after every compile.
@@ -55,11 +53,11 @@ def _size_hint(x: Tensor) -> int | None:
     return hint
 
 
-def fused(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+def fused[**Args, Result](function: Callable[Args, Result]) -> Callable[Args, Result]:
     """For a function whose tensors, weight vectors aside, have the same rows as their first dimension."""
 
     @cache
-    def compiled(hint: int | None) -> Callable[..., _Result]:
+    def compiled(hint: int | None) -> Callable[..., Result]:
         # Dynamo keeps its graphs on the code object and would serve them for any hint, so each gets a copy.
         code = function.__code__.replace()
         copy = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
@@ -67,7 +65,7 @@ def fused(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
         return torch.compile(copy, dynamic=False, options=_OPTIONS)
 
     @wraps(function)
-    def call(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+    def call(*args: Args.args, **kwargs: Args.kwargs) -> Result:
         by_row = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.dim() > 1] if _enabled else []
         if not by_row or len(by_row[0]) < 2:  # 0 and 1 rows would each be compiled for
             return function(*args, **kwargs)
