@@ -5,12 +5,10 @@ Its indexer is one plain dot product x, which two of our heads give as ReLU(x) -
 
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
-from packaging.version import Version
 from torch import Tensor
 
 from benchmarks.routes import random_indexer
@@ -20,7 +18,6 @@ from sksa_train.ops.runtime.probes import drifting_indexer
 
 HEADS, DIM, TOP_K = 8, 64, 256
 QUERY_CHUNKS = (16, 32, 64, 128, 256, 512)  # the peer's own default, all queries at once, may not fit in memory
-HAS_PEER = Version(version("megatron-core")).release >= (0, 21)
 
 
 class Layer(NamedTuple):
@@ -95,9 +92,6 @@ def _assert_same(actual: Result, expected: Result) -> None:
 
 
 def compare(n: int) -> None:
-    if not HAS_PEER:
-        print(f"the peer needs Megatron-Core 0.21 (Python 3.12), and this is {version('megatron-core')}")
-        return
     for name, make_indexer in (("drifting", drifting_indexer), ("random", random_indexer)):
         run = partial(with_backward, x=layer(n, make_indexer), grad=torch.randn(n, HEADS, DIM))
         peers = {str(chunk): partial(run, partial(peer, chunk=chunk)) for chunk in QUERY_CHUNKS}

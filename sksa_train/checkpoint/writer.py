@@ -39,6 +39,7 @@ class CheckpointWriter:
         self.root, self.group, self.keep, self.keep_steps, self.attachments = root, group, keep, keep_steps, attachments
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        self._frozen: Frozen | None = None  # It keeps a model alive, so `wait` drops it and no thread holds it.
 
     def save(
         self,
@@ -52,7 +53,8 @@ class CheckpointWriter:
         self.wait()
         copies = [piece._replace(data=piece.data.to("cpu", copy=True)) for piece in pieces]
         folder = Checkpoint.of_step(self.root, step).folder
-        self._pending = self._thread.submit(self._write, folder, copies, state, prune, frozen)
+        self._frozen = frozen
+        self._pending = self._thread.submit(self._write, folder, copies, state, prune)
 
     @property
     def failed(self) -> bool:
@@ -64,21 +66,20 @@ class CheckpointWriter:
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
+        self._frozen = None
 
     def close(self) -> None:
         """Lets a save finish, even if training has failed."""
         self._thread.shutdown()
 
-    def _write(
-        self, folder: Path, pieces: list[Piece], state: dict[str, Any], prune: bool, frozen: Frozen | None
-    ) -> None:
+    def _write(self, folder: Path, pieces: list[Piece], state: dict[str, Any], prune: bool) -> None:
         partial, rank, purpose = folder.with_suffix(".partial"), self.group.rank(), f"write {folder}"
         try:
             self._together(self._clear_leftovers, purpose, acts=rank == 0)
             shares = self._together(lambda: self._write_own_files(partial, "", pieces), purpose)
             pieces.clear()
-            if frozen:
-                shares += self._add_frozen(partial, frozen, purpose)
+            if self._frozen:
+                shares += self._add_frozen(partial, self._frozen, purpose)
             checksums = {name: checksum for share in shares for name, checksum in share.items()}
             self._together(lambda: self._commit(partial, folder, checksums, state), purpose, acts=rank == 0)
         except UserError:

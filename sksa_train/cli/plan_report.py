@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import torch
 
 from sksa_train.cli.tables import count, size, table
@@ -16,11 +17,12 @@ from sksa_train.model.config import ModelConfig
 from sksa_train.model.tensors import tensor_specs
 from sksa_train.train.planning.job import Job, StagePlan
 from sksa_train.train.planning.remarks import passes_over, remarks
-from sksa_train.train.sizing.flops import active_size
+from sksa_train.train.sizing.flops import H100_PEAK, Work, active_size
 from sksa_train.train.sizing.layouts import USABLE_SHARE, best_layouts, recipe_layout
 from sksa_train.train.sizing.needs import Layout, Needs
 
 _LAYOUTS_SHOWN = 5
+_UTILISATION = 0.3  # assumed, and not measured
 
 
 def plan_report(job: Job, world_size: int, card_bytes: float, gpus_per_node: int) -> Iterator[str]:
@@ -41,15 +43,22 @@ def plan_report(job: Job, world_size: int, card_bytes: float, gpus_per_node: int
 
 def _stages(job: Job) -> str:
     rows: list[list[object]] = []
+    flops = {x.name: x.spec.steps * x.batch_size * Work(x)(np.array([x.seq_len])) for x in job.stages}
     for stage in job.stages:
         specs = tensor_specs(stage.config).values()
         parameters = sum(spec.shape.numel() for spec in specs)
         trained = sum(spec.shape.numel() for spec in specs if stage.trains(spec.role))
         counts = map(count, (_tokens(stage), parameters, trained))
         batch = f"{stage.batch_size} x {stage.seq_len}"
-        rows.append([stage.name, stage.spec.steps, batch, *counts, size(4 * parameters + 8 * trained)])
-    rows.append(["total", job.last_step, "", count(sum(map(_tokens, job.stages))), "", "", ""])
-    return "Stages\n" + table(["stage", "steps", "batch", "tokens", "parameters", "trained", "checkpoint"], rows)
+        rows.append([stage.name, stage.spec.steps, batch, *counts, size(12 * trained), f"{flops[stage.name]:.2g}"])
+    total = sum(flops.values())
+    rows.append(["total", job.last_step, "", count(sum(map(_tokens, job.stages))), "", "", "", f"{total:.2g}"])
+    header = ["stage", "steps", "batch", "tokens", "parameters", "trained", "checkpoint", "FLOPs"]
+    return (
+        f"Stages\n{table(header, rows)}\n  frozen weights add one copy to each stage's checkpoints\n"
+        f"  H100 hours, at {_UTILISATION:.0%} of its peak on whole-length documents: "
+        f"{total / (_UTILISATION * H100_PEAK * 3600):,.2f}"
+    )
 
 
 def _experts(config: ModelConfig) -> str:

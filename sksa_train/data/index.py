@@ -92,6 +92,6 @@ def write_index(file: IO[bytes], lengths: IO[bytes], dtype: np.dtype) -> None:
     for block in blocks():
         ends = written + np.cumsum(block, dtype=np.int64)
         file.write(((ends - block) * dtype.itemsize).astype("<i8").tobytes())
-        written = ends[-1]
+        written = int(ends[-1])
     for first in range(0, count + 1, _BLOCK):
         file.write(np.arange(first, min(first + _BLOCK, count + 1), dtype="<i8").tobytes())

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import reprlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,3 +64,11 @@ def _text_entries(text: str) -> Iterator[tuple[str, float]]:
             raise UserError(f"line {number} is {line.strip()[:80]!r}, not `weight prefix` or `domain weight prefix`")
         else:
             yield fields[-1], weight
+
+
+def is_mixture_list(name: str) -> bool:
+    path = Path(name).expanduser()
+    try:
+        return os.path.isfile(path) and bool(read_mixture_list(path))  # noqa: PTH113 (Path raises on impossible names)
+    except UserError:
+        return False

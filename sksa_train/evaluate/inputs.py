@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from sksa_train.data.corpus import Corpus
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.tokenizer import Encoder, load_tokenizer, vocabulary_hash
 from sksa_train.errors import UserError
-from sksa_train.evaluate.texts import NEEDLES, Question, hide_numbers, longest_length, stretches, targets
+from sksa_train.evaluate.retrieval import TASKS, Quiz, quizzes
+from sksa_train.evaluate.texts import longest_length, stretches, targets
 from sksa_train.hf.carried.tokenizer import check_fits
 from sksa_train.hf.sources import Source
 from sksa_train.train.startup.corpus_checks import content_hashes
@@ -39,6 +41,7 @@ class Settings:
     trials: int = 2
     tokenizer: str | None = None
     dtype: str = "auto"
+    speed: bool = True
 
 
 def _check_shared(tokenizer: Any, baselines: str) -> None:
@@ -74,7 +77,7 @@ class Texts:
         read = partial(stretches, vocab_size=vocab_size, opening=Encoder(tokenizer).opening if tokenizer else ())
 
         self.seq_len = settings.seq_len or max(
-            2, min(longest_length(x, settings.samples, longest) for x in corpora.values())
+            2, min(longest_length([x], settings.samples, longest) for x in corpora.values())
         )
         if (asked := max((self.seq_len, *settings.retrieval_lengths))) > longest:
             raise UserError(f"a length of {asked} is past the model's max_position_embeddings ({longest})")
@@ -83,16 +86,16 @@ class Texts:
         self.edges = np.unique(np.arange(_POSITION_BINS + 1) * (self.seq_len - 1) // _POSITION_BINS)
 
         self.grid: dict[str, Any] | None = None
-        self.questions: dict[str, list[Question]] = {}
+        self.quizzes: dict[str, list[Quiz]] = {}  # Their questions run over lengths, trials and depths.
         if settings.retrieval:
             lengths = sorted(set(settings.retrieval_lengths or (self.seq_len // 2, self.seq_len)))
             depths = ((np.arange(settings.depths) + 0.5) / settings.depths).tolist()
             self.grid = {"lengths": lengths, "depths": depths, "trials": settings.trials}
             encoder, first = Encoder(tokenizer), next(iter(corpora.values()))
             hay = {n: read(first, n, settings.trials) for n in lengths}
-            cells = [(n, row, trial) for n in lengths for row in range(len(depths)) for trial in range(settings.trials)]
-            for task, needles in NEEDLES.items():
-                self.questions[task] = [
-                    hide_numbers(encoder, hay[n][trial % len(hay[n])], depths[row], needles, [n, row, trial])
-                    for n, row, trial in cells
+            for task in TASKS:
+                self.quizzes[task] = [
+                    quiz
+                    for n, trial in product(lengths, range(settings.trials))
+                    for quiz in quizzes(encoder, hay[n][trial % len(hay[n])], depths, task, [n, trial])
                 ]

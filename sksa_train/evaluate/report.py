@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from rich.console import Console
 from rich.progress import track
@@ -17,11 +18,12 @@ from sksa_train.errors import UserError
 from sksa_train.evaluate.inputs import Settings, Texts
 from sksa_train.evaluate.pictures import draw_report
 from sksa_train.evaluate.scoring import Scorer, Scores
+from sksa_train.evaluate.speed import measure_speed
 from sksa_train.evaluate.variants import Variant, variants_of
 from sksa_train.hf.load import build_model
 from sksa_train.hf.sources import CheckpointSource, Source, open_source
 from sksa_train.model.attention.route_quality import RouteQuality, Ties
-from sksa_train.parallel.mesh import compute_dtype, host_group, join_job
+from sksa_train.parallel.mesh import compute_dtype, from_all_ranks, host_group, join_job
 
 REPORT, REPORT_VERSION = "report.json", 1
 Report = dict[str, Any]
@@ -41,6 +43,7 @@ def evaluate(settings: Settings, show: Callable[[Report], None] | None = None) -
 
     report: Report = {"version": REPORT_VERSION, "source": settings.source, "baseline": settings.baseline}
     report |= {"dtype": str(dtype).removeprefix("torch."), "seq_len": texts.seq_len, "reference": variants[0].name}
+    report["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
     report |= {"samples": {name: len(found) for name, found in texts.samples.items()}}
     report |= {"position_edges": texts.edges.tolist(), "retrieval": texts.grid, "variants": {}}
     report["notes"] = list(_notes(source, baseline, texts.seq_len))
@@ -49,6 +52,8 @@ def evaluate(settings: Settings, show: Callable[[Report], None] | None = None) -
         model = build_model(variant.source, dtype, device, variant.config)
         scorer = Scorer(model, variant.uses_routes, device, dist.group.WORLD)
         report["variants"][variant.name] = _measure(variant, scorer, texts, route_maps)
+        if settings.speed and variant.kind != "window":
+            report["variants"][variant.name]["speed"] = _speed(scorer, next(iter(texts.samples.values()))[0])
         del model, scorer
     for entry in report["variants"].values():
         for name, figures in entry["data"].items():
@@ -59,6 +64,17 @@ def evaluate(settings: Settings, show: Callable[[Report], None] | None = None) -
             show(report)
         _write(report, route_maps, settings.output)
     return report
+
+
+def _speed(scorer: Scorer, tokens: np.ndarray) -> Report | None:
+    """On the first rank alone. None if the cache does not fit its GPU."""
+
+    def measure() -> Report | None:
+        with suppress(torch.OutOfMemoryError):
+            return measure_speed(scorer.model, scorer.sparse, tokens, scorer.device)._asdict()
+        return None
+
+    return from_all_ranks(measure() if dist.get_rank() == 0 else None)[0]
 
 
 def _notes(source: Source, baseline: Source | None, seq_len: int) -> Iterator[str]:
@@ -112,12 +128,13 @@ def _measure(variant: Variant, scorer: Scorer, texts: Texts, route_maps: dict[in
                 route_maps |= found.route_maps
             scores.append(found._replace(route_maps={}))
         entry["data"][name] = _figures(scores, texts.targets[name], texts.edges)
-    if texts.grid and variant.budget is None:
+    if grid := texts.grid:
         entry["retrieval"] = {}
-        for task, questions in texts.questions.items():
-            right = [scorer.completes(*question) for question in shown(questions, task)]
-            by_cell = np.reshape(right, (len(texts.grid["lengths"]), len(texts.grid["depths"]), -1)).mean(2)
-            entry["retrieval"][task] = {"accuracy": float(by_cell.mean()), "by_length_and_depth": by_cell.tolist()}
+        for task, quizzes in texts.quizzes.items():
+            right = [answer for quiz in shown(quizzes, task) for answer in scorer.answers(quiz)]
+            by_cell = np.reshape(right, (len(grid["lengths"]), -1, len(grid["depths"]))).mean(1)
+            counts = {"right": sum(right), "asked": len(right), "accuracy": float(by_cell.mean())}
+            entry["retrieval"][task] = counts | {"by_length_and_depth": by_cell.tolist()}
     return entry
 
 

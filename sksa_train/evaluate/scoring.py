@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sksa_train.evaluate.retrieval import Quiz
 from sksa_train.model.context import ForwardContext, LayerState
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.sequence.view import View
@@ -57,13 +58,16 @@ class Scorer:
         return scores
 
     @torch.no_grad()
-    def completes(self, prompt: np.ndarray, answer: np.ndarray) -> bool:
-        """Whether greedy decoding gives the answer: it does if each token is the likeliest after those before."""
-        view, hidden, _ = self._run(np.append(prompt, answer[:-1]))
-        rows = np.flatnonzero(view.is_real & (view.position >= len(prompt) - 1))
-        guesses = self.model.lm_head(hidden[view.tensor(rows, torch.int64)]).argmax(1)
-        wanted = view.tensor(answer[view.position[rows] - len(prompt) + 1], torch.int64)
-        return not self._total((guesses != wanted).sum())
+    def answers(self, quiz: Quiz) -> list[bool]:
+        """Whether greedy decoding gives each: it does if each of its tokens is the likeliest after those before."""
+        view, hidden, _ = self._run(quiz.tokens[:-1])
+        predicted = view.position[:, None] + 1
+        rows, questions = np.nonzero(
+            view.is_real[:, None] & (predicted >= quiz.answers[:, 0]) & (predicted < quiz.answers[:, 1])
+        )
+        guesses = self.model.lm_head(hidden[view.tensor(rows, torch.int64)]).argmax(1).cpu().numpy()
+        wrong = np.bincount(questions[guesses != quiz.tokens[view.position[rows] + 1]], minlength=len(quiz.answers))
+        return (self._total(view.tensor(wrong)) == 0).tolist()
 
 
 def _route_map(view: View, routes: Tensor, block_size: int) -> Tensor:

@@ -40,19 +40,24 @@ def variants_of(source: Source, baseline: Source | None, budgets: Sequence[int])
     variants = [Variant("baseline", baseline, baseline.config)] if baseline else []
     if baseline and baseline.config.vocab_size != config.vocab_size:
         raise UserError(f"--baseline has {baseline.config.vocab_size} tokens, and the model {config.vocab_size}")
-    if not config.indexers:
-        if budgets:
-            raise UserError("--budget needs a model with S-KSA or DSA layers")
+    if not config.indexers and not budgets:
         return [*variants, Variant("model", source, config)]
     variants.append(Variant("dense", source, config))
     for budget in (None, *sorted(set(budgets))):
-        try:
-            sparse = config if budget is None else _with_indexers(config, lambda _, n=budget: {"budget": n})  # type: ignore[misc]
-        except ConfigError as error:
-            raise UserError(f"--budget {budget}: {error}") from None
+        sparse = config if budget is None else with_budget(config, budget)
         window = _with_indexers(sparse, _as_window)
         variants += [Variant("sparse", source, sparse, budget), Variant("window", source, window, budget)]
     return variants
+
+
+def with_budget(config: ModelConfig, budget: int) -> ModelConfig:
+    """Indexers rank all blocks, so they serve any budget without more training."""
+    if not config.indexers:
+        raise UserError("--budget needs a model with S-KSA or DSA layers")
+    try:
+        return _with_indexers(config, lambda _: {"budget": budget})
+    except ConfigError as error:
+        raise UserError(f"--budget {budget}: {error}") from None
 
 
 def _with_indexers(config: ModelConfig, changes: Callable[[Any], dict[str, int]]) -> ModelConfig:

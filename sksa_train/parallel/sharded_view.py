@@ -78,6 +78,7 @@ class Gather(Reach):
         work = dist.all_to_all_single(incoming, outgoing, in_sizes, out_sizes, self.group, async_op=True)
 
         def wait() -> Tensor:
+            assert work is not None
             work.wait()
             return incoming
 

@@ -1,6 +1,5 @@
 """The text that an int8 export is calibrated on, and other text to measure it on."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,7 +16,7 @@ from sksa_train.data.contents import verify
 from sksa_train.data.corpus import bos_id, is_corpus
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.inputs import InputFile, find_inputs
-from sksa_train.data.mixture_list import read_mixture_list
+from sksa_train.data.mixture_list import is_mixture_list
 from sksa_train.data.records import read_texts
 from sksa_train.data.tokenizer import Encoder
 from sksa_train.errors import UserError
@@ -70,13 +69,6 @@ def _count(texts: Iterable[Text]) -> int:
     return sum(len(text.tokens) for text in texts)
 
 
-def _is_mixture_list(path: Path) -> bool:
-    try:
-        return os.path.isfile(path) and bool(read_mixture_list(path))  # noqa: PTH113
-    except UserError:
-        return False
-
-
 @dataclass(frozen=True)
 class _Reader:
     vocab_size: int
@@ -86,7 +78,7 @@ class _Reader:
     def named(self, name: str) -> list[Text]:
         if name in BUILTIN and self.tokenizer is not None:
             return [self.builtin(name)]
-        if is_corpus(name) or _is_mixture_list(Path(name).expanduser()):
+        if is_corpus(name) or is_mixture_list(name):
             return self.prepared(Dataset(name))
         return [self._files(name, find_inputs([Path(name)]))]
 

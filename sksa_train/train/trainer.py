@@ -39,11 +39,11 @@ from sksa_train.train.stopping import StopRequests
 _PATIENCE = 100  # updates at a stage's start that may all leave the weights as they are
 
 
-def train(job: Job, remark: bool = True) -> bool:
+def train(job: Job, remark: bool = True, export: bool = True) -> bool:
     """Run or resume the job on this rank. Returns whether it reached its last step."""
     try:
         with ExitStack() as cleanup:
-            return Trainer(job, cleanup).run(remark)
+            return Trainer(job, cleanup).run(remark, export)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -91,7 +91,7 @@ class Trainer:
                 prepare_builtin(name, self.tokenizer, Path(prefix))
         return run_id
 
-    def run(self, remark: bool) -> bool:
+    def run(self, remark: bool, export: bool = True) -> bool:
         gc.freeze()  # so that no collection during the run walks the libraries' million objects
         self.cleanup.callback(gc.unfreeze)
         last_step = min(self.job.last_step, self.recipe.stop_after or self.job.last_step)
@@ -109,10 +109,10 @@ class Trainer:
         for stage in self.job.stages:
             if not reason and self.step < min(stage.last_step, last_step):
                 self._train_stage(stage, min(stage.last_step, last_step))
+                self.writer.wait()
                 # DeepSpeed's objects form cycles, some behind finalisers, and the next stage needs the memory.
                 while gc.collect():
                     pass
-                self.writer.wait()
                 on_every_rank(self.batches.raise_failure)
                 self.source = CheckpointSource(Checkpoint.of_step(self.writer.root, self.step))
                 reason = self.stop.agreed()
@@ -124,7 +124,7 @@ class Trainer:
             return False
         if self.dead:
             say(why_dense(self.dead))
-        if not obstacle:
+        if export and not obstacle:
             on_rank_zero(self._export)
         return True
 

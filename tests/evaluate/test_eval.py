@@ -14,7 +14,6 @@ import transformers
 from matplotlib.figure import Figure
 
 import sksa_train
-from sksa_train.cli.commands.eval import summary_lines
 from sksa_train.data.corpus import Corpus, write_corpus
 from sksa_train.data.tokenizer import Encoder, load_tokenizer
 from sksa_train.errors import UserError
@@ -22,8 +21,10 @@ from sksa_train.evaluate import report as report_module
 from sksa_train.evaluate.curves import draw_curves
 from sksa_train.evaluate.inputs import Settings
 from sksa_train.evaluate.report import evaluate
+from sksa_train.evaluate.retrieval import quizzes
 from sksa_train.evaluate.scoring import Scorer
-from sksa_train.evaluate.texts import hide_numbers, longest_length, stretches
+from sksa_train.evaluate.summary import summary_lines
+from sksa_train.evaluate.texts import longest_length, stretches
 from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.sources import open_source
 from tests.hf.models import ModelSource, random_model
@@ -52,7 +53,7 @@ def folder(tmp_path_factory):
 
 def settings(folder, model, output, **changes):
     plain = Settings(str(folder / model), output, [str(folder / "text")], LENGTH, retrieval=False, dtype="float32")
-    return replace(plain, **changes)
+    return replace(plain, **{"speed": False} | changes)
 
 
 def samples(folder):
@@ -119,7 +120,8 @@ def test_ranks_give_the_result_of_one_and_judge_answers_as_greedy_decoding_does(
         tokens = torch.cat([tokens, model(tokens[None], sparse=True).logits[0, -1:].argmax(1)])
     prompt, answer = tokens[:62].tolist(), tokens[62:].tolist()
     spoilt = [*answer[:-1], (answer[-1] + 1) % 257]
-    (tmp_path / "questions").write_text(json.dumps([[prompt, answer, True], [prompt, spoilt, False]]))
+    cases = [[prompt + answer, [True, True]], [prompt + spoilt, [True, False]]]
+    (tmp_path / "questions").write_text(json.dumps([[x, [[62, 65], [65, 82]], right] for x, right in cases]))
     options = f"--data {folder}/text --seq-len {LENGTH} --retrieval-length {LENGTH} --depths 1 --trials 1".split()
     command = ["-m", "tests.evaluate.worker", f"{tmp_path}/questions", "eval", f"{folder}/mixed", *options]
     printed = run(torchrun(2, *command, "--output", f"{tmp_path}/two"), CUDA_VISIBLE_DEVICES="").stdout
@@ -134,6 +136,7 @@ def test_ranks_give_the_result_of_one_and_judge_answers_as_greedy_decoding_does(
         return {name: leaf for key, item in items for name, leaf in leaves(item, f"{path}/{key}").items()}
 
     two = json.loads((tmp_path / "two" / "report.json").read_text())
+    assert [bool(entry.pop("speed", None)) for entry in two["variants"].values()] == [True, True, False]
     assert leaves(two) == pytest.approx(leaves(one), rel=1e-4)
     figures = two["variants"]["sparse"]["data"][f"{folder}/text"]
     assert list(figures["layers"]) == ["1", "3"]
@@ -141,35 +144,56 @@ def test_ranks_give_the_result_of_one_and_judge_answers_as_greedy_decoding_does(
     assert (tmp_path / "two" / "retrieval.png").exists()
     hashed = [line.split() for line in (tmp_path / "hashed").read_text().splitlines()]
     assert {rank for rank, _ in hashed} == {"0", "1"}
-    assert [name for _, name in hashed].count("__0_0.distcp") == 2, "once by eval and once by generate"
+    assert [name for _, name in hashed].count("step_00000001/__0_0.distcp") == 2, "once by eval and once by generate"
 
 
 def test_the_retrieval_grid_is_by_length_and_then_depth(folder, tmp_path, monkeypatch):
-    def reads_the_last_100_tokens(_, prompt, answer):
-        return answer.astype(np.uint8).tobytes() in prompt[-100:].astype(np.uint8).tobytes()
+    def reads_the_last_100_tokens(_, quiz):
+        text = quiz.tokens.astype(np.uint8).tobytes()
+        return [text[start:stop] in text[start - 100 : start] for start, stop in quiz.answers]
 
-    monkeypatch.setattr(Scorer, "completes", reads_the_last_100_tokens)
+    monkeypatch.setattr(Scorer, "answers", reads_the_last_100_tokens)
     monkeypatch.setattr(report_module, "draw_report", lambda *_: None)
     changes = {"retrieval": True, "retrieval_lengths": [300, 240], "depths": 3, "tokenizer": "bytes"}
     result = evaluate(settings(folder, "dense", tmp_path, **changes))["variants"]["model"]["retrieval"]["single_key"]
-    assert result == {"accuracy": pytest.approx(1 / 3), "by_length_and_depth": [[0, 0, 1], [0, 0, 1]]}
+    assert result == {"right": 4, "asked": 12, "accuracy": pytest.approx(1 / 3), "by_length_and_depth": [[0, 0, 1]] * 2}
 
 
-@pytest.mark.parametrize("n_needles", [1, 4])
-@pytest.mark.parametrize("depth", [0.1, 0.9])
-def test_a_question_has_one_answer_at_its_depth(depth, n_needles):
-    question = hide_numbers(Encoder(load_tokenizer("bytes")), np.full(2000, ord("x")), depth, n_needles, [0])
-    text = bytes(np.concatenate(question).tolist()).decode()
-    before, asked = text.rsplit("\n", 1)
-    assert len(text) == 2000 and asked.endswith(bytes(question.answer.tolist()).decode())
-    assert (before.count("pass key"), before.count(asked[:-6]), before.count(f"\n{asked}.\n")) == (n_needles, 1, 1)
-    assert before[: before.index(asked)].count("x") / before.count("x") == pytest.approx(depth, abs=0.01)
+@pytest.mark.parametrize(("task", "alike"), [("single_key", 1), ("multi_key", 4)])
+@pytest.mark.parametrize(("length", "n_passes"), [(600, 12), (2000, 4), (8000, 2)])
+def test_each_question_has_one_answer_at_its_depth_and_long_texts_take_many(length, n_passes, task, alike):
+    depths, found = np.linspace(0.05, 0.95, 12).tolist(), []
+    made = quizzes(Encoder(load_tokenizer("bytes")), np.full(length, ord("#")), depths, task, [0])
+    assert [len(quiz.tokens) for quiz in made] == [length] * n_passes
+    for quiz in made:
+        text = bytes(quiz.tokens.tolist()).decode()
+        for start, stop in quiz.answers:
+            lead = text[text.rindex("\n", 0, start) : start]
+            assert text[start:stop].strip().isdigit() and "#" not in text[start:]
+            assert text[:start].count(lead) == 2 and text[text.index(lead) :].startswith(f"{lead}{text[start:stop]}.\n")
+            n_alike = text[: text.rindex("#")].count(lead.partition(" of ")[0])
+            assert n_alike == (alike if task == "single_key" else max(alike, len(quiz.answers)))
+            found.append(text[: text.index(lead)].count("#") / text.count("#"))
+    assert found == pytest.approx(depths, abs=0.01)
+
+
+def test_speed_and_cache_stand_beside_quality_at_every_budget(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(report_module, "draw_report", lambda *_: None)
+    changes = {"speed": True, "budgets": [8], "retrieval": True, "retrieval_lengths": [300], "depths": 1, "trials": 1}
+    report = evaluate(settings(folder, "retrofit", tmp_path, **changes))
+    speeds = {name: entry["speed"] for name, entry in report["variants"].items() if "speed" in entry}
+    assert list(speeds) == ["dense", "sparse", "sparse@8"] and all(min(x.values()) > 0 for x in speeds.values())
+    # Two layers' index keys: one of 104 floats for each two of the 304 tokens that the cache has room for.
+    assert speeds["sparse"]["cache_bytes"] - speeds["dense"]["cache_bytes"] >= 2 * 152 * 104 * 4
+    lines = summary_lines(report)
+    assert len([line for line in lines if line.startswith("  sparse@8 ")]) == 3
+    assert sum(line.endswith(" of 1") for line in lines) == 5
 
 
 def test_stretches_are_spread_over_the_long_documents(tmp_path):
     write_corpus(tmp_path / "c", np.split(np.arange(100), [25, 30, 90]), 100)
     corpus = Corpus(str(tmp_path / "c"))
-    assert [longest_length(corpus, count, 50) for count in (1, 2, 3, 4, 101)] == [50, 30, 25, 20, 0]
+    assert [longest_length([corpus], count, 50) for count in (1, 2, 3, 4, 101)] == [50, 30, 25, 20, 0]
     assert [x[0] for x in stretches(corpus, 20, 9, 100, ())] == [0, 30, 50, 70]
     assert [x.tolist() for x in stretches(corpus, 20, 2, 100, [7])] == [[7, *range(31, 50)], [7, *range(71, 90)]]
 

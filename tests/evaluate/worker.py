@@ -10,18 +10,19 @@ import torch.distributed as dist
 import sksa_train
 from sksa_train.checkpoint import store
 from sksa_train.cli.app import app
+from sksa_train.evaluate.retrieval import Quiz
 from sksa_train.evaluate.scoring import Scorer
 from sksa_train.parallel.mesh import join_job
 
 questions, device = Path(sys.argv.pop(1)), join_job()
 scorer = Scorer(sksa_train.load_model(sys.argv[2]), True, device, dist.group.WORLD)
-for prompt, answer, right in json.loads(questions.read_text()):
-    assert scorer.completes(np.array(prompt), np.array(answer)) == right
+for tokens, answers, right in json.loads(questions.read_text()):
+    assert scorer.answers(Quiz(np.array(tokens), np.array(answers))) == right
 
 
 def noted_checksum(path, checksum=store.file_checksum):
     with questions.with_name("hashed").open("a") as notes:
-        print(dist.get_rank(), path.name, file=notes)
+        print(dist.get_rank(), f"{path.parent.name}/{path.name}", file=notes)
     return checksum(path)
 
 

@@ -81,7 +81,7 @@ def recipe_for(source, corpus):
 def models(tmp_path_factory):
     """By case: transformers' tiny model, its folder, a recipe that converts it, and a place for more."""
     root, made = tmp_path_factory.mktemp("families"), {}
-    corpus = write_random_corpus(root / "text", [SWITCH - 3, 67] * 6, VOCAB)
+    corpus = write_random_corpus(root / "text", [13, 67] * 6, VOCAB)
     for name, case in CASES.items():
         theirs, source, recipe = save_random(root / name / "in", case.file), root / name / "in", root / name / "r.yaml"
         recipe.write_text(json.dumps(recipe_for(source, corpus) | {"output_dir": str(root / name / "run")}))

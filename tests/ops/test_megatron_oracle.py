@@ -13,8 +13,6 @@ from sksa_train.ops import dsa_indexer, dsa_kl_loss, sparse_attention
 
 BATCH, LENGTH, TOP_K = 2, 72, 12
 ONE_RANK = SimpleNamespace(tp=SimpleNamespace(size=lambda: 1))
-# A method in Megatron-Core 0.16, and a function later.
-index_scores = getattr(dsa, "_compute_index_scores", None) or partial(dsa.DSAIndexer._compute_index_scores, None)
 
 
 def sequence_first(x, repeat=1):
@@ -36,7 +34,7 @@ def test_top_k_attention_and_kl(sparse_loss, backend, device):
     out = sparse_attention(query, key, value, indices, ends, ends, backend=backend)
 
     index_query, index_key, weight = map(sequence_first, inputs)
-    scores = index_scores(index_query, weight, index_key[:, :, 0])
+    scores = dsa._compute_index_scores(index_query, weight, index_key[:, :, 0])
     scores = scores + torch.full((LENGTH, LENGTH), -torch.inf).triu(1)
     top = scores.topk(TOP_K).indices
     ascending = top.sort().values
@@ -51,16 +49,8 @@ def test_top_k_attention_and_kl(sparse_loss, backend, device):
         torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-7)
 
 
-@pytest.mark.skipif(not dsa_pipeline.HAS_PEER, reason="needs Megatron-Core 0.21")
 def test_the_benchmarks_two_sides_compute_the_same_gradients():
     torch.manual_seed(0)
     layer, grad = dsa_pipeline.layer(400, random_indexer), torch.randn(400, dsa_pipeline.HEADS, dsa_pipeline.DIM)
     sides = dsa_pipeline.ours, partial(dsa_pipeline.peer, chunk=128)
     torch.testing.assert_close(*(dsa_pipeline.with_backward(side, layer, grad) for side in sides), rtol=1e-4, atol=1e-5)
-
-
-def test_without_the_peer_the_benchmark_says_so_in_a_line(monkeypatch, capsys):
-    monkeypatch.setattr(dsa_pipeline, "HAS_PEER", False)
-    dsa_pipeline.compare(400)
-    (line,) = capsys.readouterr().out.splitlines()
-    assert "needs Megatron-Core 0.21" in line

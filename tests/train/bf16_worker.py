@@ -38,9 +38,10 @@ def sum_gradients_in_fp64(engine, step):
     for hook in hooks:
         hook.remove()
     if seen:
-        ranks = from_all_ranks(dict(seen))
         assert {grad.dtype for grads in seen.values() for grad in grads} == {torch.bfloat16}
-        sums = {name: sum(grad.double() for rank in ranks for grad in rank[name]) for name in seen}
+        # As arrays: once Megatron-Core is imported, tensors cannot be unpickled.
+        ranks = from_all_ranks({name: sum(grad.double() for grad in grads).numpy() for name, grads in seen.items()})
+        sums = {name: torch.tensor(sum(rank[name] for rank in ranks)) for name in seen}
         on_rank_zero(lambda: torch.save(sums, Path(engine.recipe.output_dir) / "sums.pt"))
 
 

@@ -1,8 +1,7 @@
 """`sksa-train eval`."""
 
 from pathlib import Path
-from statistics import fmean
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -25,6 +24,7 @@ def eval(
     ] = None,
     depths: Annotated[int, Option(min=1, help="Places at which the number is hidden.")] = 5,
     trials: Annotated[int, Option(min=1, help="Questions per length and depth.")] = 2,
+    speed: Annotated[bool, Option(help="Time prefill and decoding, and measure the cache.")] = True,
     tokenizer: Annotated[str | None, Option(help="By default the model's own.")] = None,
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], Option(help="`auto` is bf16 on a GPU.")] = "auto",
 ) -> None:
@@ -33,6 +33,7 @@ def eval(
 
     from sksa_train.evaluate.inputs import Settings
     from sksa_train.evaluate.report import evaluate
+    from sksa_train.evaluate.summary import summary_lines
 
     settings = Settings(
         source,
@@ -48,35 +49,9 @@ def eval(
         trials=trials,
         tokenizer=tokenizer,
         dtype=dtype,
+        speed=speed,
     )
     evaluate(settings, show=lambda report: print(*summary_lines(report), sep="\n", flush=True))
     if dist.get_rank() == 0:
         print(f"\nreport and pictures: {output}")
     dist.destroy_process_group()
-
-
-def summary_lines(report: dict[str, Any]) -> list[str]:
-    lines = []
-    for corpus, count in report["samples"].items():
-        lines.append(f"\n{corpus}: {count} x {report['seq_len']} tokens")
-        lines.append(f"  {'':14}{'keys':>8}{'perplexity':>12}{'change':>10}{'recall':>8}{'mass':>8}")
-        for name, entry in report["variants"].items():
-            figures = entry["data"][corpus]
-            line = f"  {name:14}{entry['keys_visible'] or '':>8}{figures['perplexity']:12.3f}"
-            line += f"{figures['perplexity_ratio'] - 1:+10.2%}"
-            for key in ("recall", "captured_mass") if figures["layers"] else ():
-                line += f"{fmean(layer[key] for layer in figures['layers'].values()):8.3f}"
-            lines.append(line)
-        sparse = report["variants"]["sparse"]["data"][corpus] if "sparse" in report["variants"] else {}
-        if dead := sparse.get("dead_layers"):
-            lines.append(f"  dead indexers, which select the first blocks: layer {', '.join(map(str, dead))}")
-        if poor := [
-            layer for layer, x in sparse.get("layers", {}).items() if x["captured_mass"] < x["oracle_mass"] / 2
-        ]:
-            lines.append(f"  untrained or dead indexers, with under half the oracle's mass: layer {', '.join(poor)}")
-    if report["retrieval"]:
-        lines.append(f"\n{'retrieval':16}{'single key':>12}{'multi key':>12}")
-        for name, entry in report["variants"].items():
-            if "retrieval" in entry:
-                lines.append(f"  {name:14}" + "".join(f"{x['accuracy']:12.0%}" for x in entry["retrieval"].values()))
-    return lines + [f"\nnote: {note}" for note in report.get("notes", ())]

@@ -33,6 +33,9 @@ def export(
     target: Annotated[Target, typer.Option(help="The runtime whose config is written.")] = Target.transformers,
     tokenizer: Annotated[str | None, typer.Option(help="A hub name or folder, in place of the source's.")] = None,
     verify: Annotated[bool, typer.Option(help="Reload the result and compare it with the source.")] = True,
+    budget: Annotated[
+        int | None, typer.Option(min=1, help="Selected tokens per query, in place of the source's.")
+    ] = None,
     quantize: Annotated[Scheme | None, typer.Option(help="int8 weights, and int8 activations at run time.")] = None,
     calibration: Annotated[
         list[str] | None,
@@ -52,11 +55,14 @@ def export(
     import torch
 
     from sksa_train.data.tokenizer import load_tokenizer
+    from sksa_train.evaluate.variants import with_budget
     from sksa_train.hf.export.runtimes import describe_runtimes
     from sksa_train.hf.export.writer import check_export, export_model
     from sksa_train.hf.sources import CheckpointSource, open_source
 
     opened = open_source(source)
+    if budget:
+        opened.config = with_budget(opened.config, budget)
     name, out, for_ksa = tokenizer or opened.tokenizer, out.expanduser(), target == Target.ksa
     codec, quantizer = load_tokenizer(name) if name else None, None
     if quantize:

@@ -31,9 +31,12 @@ def model_card(
     for_ksa: bool,
     verified: bool,
     int8_figures: Sequence[str] | None,
-    licence: dict[str, Any],
+    origin: dict[str, Any],
 ) -> str:
-    """`int8_figures` are the lines that say what quantising changed, if the export is int8."""
+    """`int8_figures` are the lines that say what quantising changed, if the export is int8.
+
+    `origin` has the header's keys for the licence and the `base_model`.
+    """
     int8 = int8_figures is not None
     counts = Counter(KINDS[layer.kind].title for layer in config.layer_specs)
     trust = "" if is_stock(config) and not (int8 and config.expert_layers) else ", trust_remote_code=True"
@@ -51,15 +54,23 @@ model = AutoModelForCausalLM.from_pretrained(folder{trust})
         experts = f"\n- Experts: {moe.top_k} of {moe.experts} per token, in {len(config.expert_layers)} of the layers"
     runtimes = "\n".join(f"- {line}" for line in describe_runtimes(config, for_ksa, int8))
     figures = "".join(f"- {line}\n" for line in int8_figures or ())
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation"} | licence
+    header = {"library_name": "transformers", "pipeline_tag": "text-generation"} | origin
+    base = f"\n- Base model: `{origin['base_model']}`" if "base_model" in origin else ""
+    budgets = "".join(
+        f"\n- {KINDS[kind].title} budget: {x.budget:,} selected tokens and a window of {x.local_window:,}"
+        for kind, x in {layer.kind: layer.routed for layer in config.layer_specs}.items()
+        if x
+    )
+    if config.indexers != config.routed_layers:
+        budgets += f"\n- Indexers: {len(config.indexers)}, whose routes {len(config.routed_layers)} layers share"
     return f"""---
 {yaml.safe_dump(header, sort_keys=False)}---
 
 # A causal language model exported by sksa-train
 
 - Parameters: {n_parameters:,}, in {"int8 and " if int8 else ""}{dtype}
-- Layers: {", ".join(f"{count} {kind}" for kind, count in counts.items())}{experts}
-- Longest sequence: {config.max_position_embeddings:,} tokens
+- Layers: {", ".join(f"{count} {kind}" for kind, count in counts.items())}{experts}{budgets}
+- Longest sequence: {config.max_position_embeddings:,} tokens{base}
 
 {_FOR_KSA if for_ksa else loading}
 

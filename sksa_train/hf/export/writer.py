@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,9 +24,10 @@ from sksa_train.hf.export.config import export_obstacle, write_config, write_int
 from sksa_train.hf.export.model_card import model_card
 from sksa_train.hf.export.runtimes import KSA, loadable_by
 from sksa_train.hf.files.folder import CONFIG, json_bytes, write_files
+from sksa_train.hf.files.hub import is_hub_model
 from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, stored_pieces
 from sksa_train.hf.remote_code.shipping import ship_code
-from sksa_train.hf.sources import Source, require_float, stored_shapes, stored_tensors
+from sksa_train.hf.sources import CheckpointSource, Source, require_float, stored_shapes, stored_tensors
 from sksa_train.model.config import ModelConfig
 
 SHARD_BYTES = 2 * 2**30
@@ -55,6 +57,7 @@ def export_model[Report: QuantizationReport](
     carried = carried_by(source)
     if tokenizer is not None and (swap_tokenizer or not carried.tokenizer):
         carried = carried.with_tokenizer(tokenizer, files_of(tokenizer))
+    carried = replace(carried, licence=carried.licence | _base_model(source))
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
@@ -72,6 +75,13 @@ def export_model[Report: QuantizationReport](
     except (OSError, SafetensorError) as error:
         raise UserError(f"nothing was exported to {out}: {error}") from None
     return report
+
+
+def _base_model(source: Source) -> dict[str, str]:
+    """Only a hub name: a path would mean nothing to others, and may be private."""
+    state = source.checkpoint.state if isinstance(source, CheckpointSource) else {}
+    name = state.get("identity", {}).get("init") or getattr(source, "name", None)
+    return {"base_model": name} if name and is_hub_model(name) else {}
 
 
 def check_export(source: Source, out: Path, tokenizer: Any, for_ksa: bool, int8: bool) -> None:

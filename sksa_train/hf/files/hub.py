@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -38,3 +38,11 @@ def fetch(name: str, patterns: Sequence[str], optional: bool = False) -> Path:
             warnings.warn(f"an export will lack some of {name}'s files. {reason}", stacklevel=1)
             return Path(cached)
         raise UserError(f"{name!r} is neither a folder nor a hub model within reach ({reason})") from None
+
+
+def is_hub_model(name: str) -> bool:
+    """Whether this name has been fetched, and is no folder. It asks only the cache."""
+    try:
+        return not Path(name).exists() and isinstance(try_to_load_from_cache(name, "config.json"), str)
+    except HFValidationError:
+        return False

@@ -22,7 +22,8 @@ def teacher_kernel(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile = tl.program_id(1).to(tl.int64)
     count = tl.load(Counts + tile)
-    for first in range(tl.program_id(0) * SLOTS, count, tl.num_programs(0) * SLOTS):
+    # With groups of heads, whatever a loop hoisted would spill registers.
+    for first in tl.range(tl.program_id(0) * SLOTS, count, tl.num_programs(0) * SLOTS, disable_licm=GROUP > 1):
         token = tile * ROWS + tl.arange(0, ROWS)
         live = token < n_rows
         keys = union_keys(Unions + tile * capacity, count, first, COLUMNS, BLOCK)

@@ -14,7 +14,8 @@ from sksa_train.train.losses.registry import weighted_losses
 from sksa_train.train.planning.job import StagePlan
 
 # Dense bf16 FLOP/s of the SXM cards, from NVIDIA's data sheets.
-_PEAKS = {"A100": 312e12, "H100 80GB HBM3": 989e12, "H200": 989e12}
+H100_PEAK = 989e12
+_PEAKS = {"A100": 312e12, "H100 80GB HBM3": H100_PEAK, "H200": H100_PEAK}
 
 
 class Work:

@@ -1,0 +1,124 @@
+"""A conversion's steps in order: train the indexers, choose the budget, export and report. Every rank runs them."""
+
+import json
+import os
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from sksa_train.convert.derive import budgets
+from sksa_train.convert.folder import RECIPE, REPORT, SAMPLES, State, note_budget, set_up
+from sksa_train.convert.request import Request
+from sksa_train.convert.samples import CHOICE, HELD_OUT, TRAIN
+from sksa_train.convert.search import Loss, cheapest, losses_on
+from sksa_train.data.corpus import Corpus
+from sksa_train.data.tokenizer import Encoder, load_tokenizer
+from sksa_train.errors import UserError
+from sksa_train.evaluate import report
+from sksa_train.evaluate.inputs import Settings
+from sksa_train.evaluate.retrieval import fits
+from sksa_train.evaluate.summary import summary_lines
+from sksa_train.hf.sources import open_source
+from sksa_train.parallel.mesh import compute_dtype, from_all_ranks, host_group, join_job
+from sksa_train.parallel.rank_zero import on_every_rank, on_rank_zero, say
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.train.planning.job import Job, plan_job
+from sksa_train.train.run_folder import EXPORT, replace_file
+from sksa_train.train.sizing.layouts import best_layouts
+from sksa_train.train.sizing.needs import Needs
+from sksa_train.train.trainer import train
+
+_DEPTHS, _TRIALS = 10, 2
+_MEASURED = "\n## Measured\n"
+
+
+def convert(request: Request) -> bool:
+    """Returns whether it has finished. If it was stopped, the same request goes on."""
+    device = join_job()
+    state: State = from_all_ranks(on_rank_zero(lambda: set_up(request)))[0]
+    layout: list[str] = from_all_ranks(on_rank_zero(lambda: _layout(request, device)))[0]
+    if state["budget"] is None:
+        job = on_every_rank(lambda: _job(request, layout))
+        if not train(job, remark=False, export=False):
+            return False
+        budget, loss = _choose_budget(request, state, job, device)
+        state = from_all_ranks(on_rank_zero(lambda: note_budget(request, state, budget, loss)))[0]
+    job = on_every_rank(lambda: _job(request, layout))
+    if not train(job, remark=False):
+        return False
+    lines = summary_lines(_report(request, state, job))
+    on_rank_zero(lambda: _add_to_card(request.output / EXPORT / "README.md", lines))
+    say("\n".join([*lines, "", *_verdict(request, state)]))
+    say(f"export: {request.output / EXPORT}\nreport and pictures: {request.output / REPORT}")
+    return True
+
+
+def _job(request: Request, layout: list[str]) -> Job:
+    """The paths are given again, so that the folder can be moved."""
+    folder = request.output.resolve()
+    paths = {"output_dir": folder, "data.train": folder / SAMPLES / TRAIN}
+    stated = [f"{key}={json.dumps(str(path), ensure_ascii=False)}" for key, path in paths.items()]
+    return plan_job(load_recipe(str(folder / RECIPE), [*layout, *request.overrides, *stated]))
+
+
+def _layout(request: Request, device: torch.device) -> list[str]:
+    """The one that `plan` lists first, as overrides."""
+    if (world_size := dist.get_world_size()) == 1 or any(x.startswith("parallel") for x in request.overrides):
+        return []
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    on_gpu = device.type == "cuda"
+    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total / here
+    if not (found := best_layouts(Needs(_job(request, []), device), world_size, here, memory, count=1)):
+        raise UserError(f"no layout fits {world_size} ranks' memory; use more, or a shorter --seq-len in a new folder")
+    return [f"parallel.{key}={getattr(found[0], key)}" for key in ("tp", "cp", "ep", "zero")]
+
+
+def _choose_budget(request: Request, state: State, job: Job, device: torch.device) -> tuple[int, Loss]:
+    length, source = state["seq_len"], open_source(request.output, group=host_group())
+    samples = list(Corpus(str(request.output / SAMPLES / CHOICE)).tokens.astype("int64").reshape(-1, length))
+    say(f"choosing the budget, by perplexity over dense attention's on {len(samples)} x {length:,} tokens")
+    loss_at = losses_on(source, samples, compute_dtype(job.recipe.dtype, device), device)
+    return cheapest(budgets(length), loss_at, request.max_loss)
+
+
+def _report(request: Request, state: State, job: Job) -> report.Report:
+    """Of the export itself, on text that neither trained it nor chose its budget."""
+    folder, length = request.output, state["seq_len"]
+    if from_all_ranks((written := folder / REPORT / report.REPORT).exists())[0]:
+        return json.loads(written.read_bytes())
+    assert job.tokenizer
+    say("measuring the export")
+    settings = Settings(
+        str(folder / EXPORT),
+        folder / REPORT,
+        [str(folder / SAMPLES / HELD_OUT)],
+        seq_len=length,
+        samples=state["held_out"],
+        retrieval=fits(Encoder(load_tokenizer(str(folder / EXPORT))), length),
+        retrieval_lengths=[length],
+        depths=_DEPTHS,
+        trials=_TRIALS,
+        dtype=job.recipe.dtype,
+    )
+    return report.evaluate(settings)
+
+
+def _add_to_card(card: Path, lines: list[str]) -> None:
+    if _MEASURED not in (text := card.read_text(encoding="utf-8")):
+        # The first line names the samples by their path, which is nobody else's business.
+        tables = "\n".join([f"held-out text: {lines[0].rpartition(': ')[2]}", *lines[1:]])
+        replace_file(card, f"{text}{_MEASURED}\n`dense` is the base model.\n\n```\n{tables}\n```\n")
+
+
+def _verdict(request: Request, state: State) -> list[str]:
+    if "loss" not in state:
+        return []
+    budget, loss = state["budget"], Loss(**state["loss"])
+    if loss.is_within(request.max_loss):
+        return [f"budget {budget:,} is the cheapest that was within --max-loss {request.max_loss:g}: it lost {loss}"]
+    return [
+        f"no budget was within --max-loss {request.max_loss:g}; the best, {budget:,}, lost {loss}, and was exported.",
+        "In a new folder, try more --steps, more text, or an indexer in every layer: model.indexer_layers=1",
+    ]

@@ -1,0 +1,92 @@
+"""A conversion's recipe, from the backbone's shape and the length. docs/converting.md lists the rules."""
+
+import math
+from typing import Any
+
+from sksa_train.convert.request import Method
+from sksa_train.model.config import ModelConfig
+from sksa_train.ops.plan.tiles import round_up
+
+Tree = dict[str, Any]
+STEPS = 90
+_SHARING = 3  # layers to an indexer
+_ROPE_DIM, _WIDEST_HEAD, _MOST_HEADS = 32, 128, 8
+_SHORT_LENGTH = 2048
+_SINKS, _WIDEST_WINDOW = 4, 128
+_LR, _LR_WIDTH = 3e-3, 576  # The first was tuned on a model as wide as the second.
+
+
+def batch_size(config: ModelConfig) -> int:
+    """A wider model has larger indexers, which need more text."""
+    return 1 << max(0, (config.hidden_size // 512).bit_length() - 1)
+
+
+def indexer_layers(config: ModelConfig) -> list[int]:
+    """Only neighbours with the same RoPE choose alike, so only they share an indexer."""
+    flags, serving = [], 0
+    for previous, layer in zip((None, *config.layer_specs), config.layer_specs, strict=False):
+        shares = previous and previous.kind == layer.kind == "dense" and previous.rope == layer.rope
+        serving = serving + 1 if shares and serving < _SHARING else 1
+        flags.append(int(serving == 1))
+    return flags
+
+
+def indexer_settings(config: ModelConfig, method: Method, length: int) -> Tree:
+    """Just large enough for `start: backbone` to copy 3/8 of each key head, within one tile of the kernels."""
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    copied = max(2, min(3 * config.head_dim // 8, (_WIDEST_HEAD - _ROPE_DIM) // kv_heads) // 2 * 2)
+    return {
+        "local_window": max(8, min(_WIDEST_WINDOW, length // 32)),
+        "sink_tokens": _SINKS,
+        "heads": min(heads, _MOST_HEADS, max(3, kv_heads)),
+        "head_dim": round_up(_ROPE_DIM + kv_heads * copied, 8),
+        "query_rank": round_up(heads * copied + 32, 64),
+        "rope_dim": _ROPE_DIM,
+    } | ({"block_size": 2} if method == "sksa" else {})
+
+
+def budgets(length: int) -> list[int]:
+    """Those to choose among: two in each doubling, from a 32nd of the length to a half."""
+    ladder = (factor << power for power in range(24) for factor in (8, 12))
+    return [budget for budget in ladder if length // 32 <= budget <= length // 2]
+
+
+def training_stages(config: ModelConfig, length: int, steps: int) -> list[Tree]:
+    """Most is learned on short samples, where the dense teacher is cheap. The last updates teach the long distances."""
+    lr, short = _LR * min(1, math.sqrt(_LR_WIDTH / config.hidden_size)), _short_length(length)
+    n_long = steps if short == length else max(1, steps // 9)
+    if not (n_short := steps - n_long):
+        return [_stage("full_length", steps, lr)]
+    return [_stage("short", n_short, lr, min_lr=lr / 4, seq_len=short), _stage("full_length", n_long, lr / 4)]
+
+
+def budget_stage(method: Method, length: int, budget: int) -> Tree:
+    """One slight update, so that the run's last checkpoint has the budget that its export has."""
+    stage = {"name": "chosen_budget", "train": ["indexer"], "losses": {"kl": 1}, "steps": 1, "lr": 1e-6}
+    return stage | {"seq_len": _short_length(length), "model": {method: {"budget": budget}}}
+
+
+def _short_length(length: int) -> int:
+    return length if length < 2 * _SHORT_LENGTH else max(_SHORT_LENGTH, length // 32 * 8)
+
+
+def _stage(name: str, steps: int, lr: float, **others: Any) -> Tree:
+    """Each stage starts Adam anew, and its first steps are the full rate in every weight, so the rate starts low."""
+    schedule = {"warmup": min(steps // 2, 1 + steps // 20), "start_lr": lr / 3, "decay": steps // 2}
+    return {"name": name, "train": ["indexer"], "losses": {"kl": 1}, "steps": steps, "lr": lr} | schedule | others
+
+
+def derive_recipe(config: ModelConfig, method: Method, length: int, budget: int | None, steps: int) -> Tree:
+    """All but the paths. A warm-up does not depend on the budget, so one that is not yet chosen shows only in logs."""
+    ladder = budgets(length)
+    indexer = {"budget": budget or ladder[len(ladder) // 3]} | indexer_settings(config, method, length)
+    return {
+        "seq_len": length,
+        "batch_size": batch_size(config),
+        "recompute": False,  # Nothing flows back through a frozen backbone.
+        "optimizer": {"betas": [0.8, 0.95]},
+        "checkpoint": {"every": 30},
+        "log": {"every": 10},
+        "model": {"layers": method, "indexer_layers": indexer_layers(config), method: indexer},
+        "stages": training_stages(config, length, steps),
+    }

@@ -1,0 +1,124 @@
+"""What a conversion keeps in its run's folder, so that the same command goes on where it stopped."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sksa_train.checkpoint.store import CHECKPOINTS
+from sksa_train.convert import derive
+from sksa_train.convert.request import Request, absolute
+from sksa_train.convert.samples import SHORTEST, TRAIN, Wanted, choose_length, read_inputs, write_samples
+from sksa_train.convert.search import Loss
+from sksa_train.data.tokenizer import load_tokenizer
+from sksa_train.errors import UserError
+from sksa_train.hf.carried.tokenizer import check_fits
+from sksa_train.hf.sources import Source, open_source, require_float
+from sksa_train.parallel.rank_zero import say
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.train import run_folder
+from sksa_train.train.planning.job import plan_job
+
+STATE, RECIPE, SAMPLES, REPORT = "conversion.json", "recipe.yaml", "samples", "report"
+_VERSION = 1
+_HELD_OUT_BATCHES = 4
+State = dict[str, Any]
+
+
+def set_up(request: Request) -> State:
+    """On one rank. It samples the text and derives the recipe, unless an earlier launch has."""
+    folder = request.output
+    if not (folder / STATE).exists():
+        for name in (RECIPE, SAMPLES, REPORT, CHECKPOINTS, run_folder.EXPORT):
+            if (folder / name).exists():
+                raise UserError(f"--output: {folder} holds {name} but is not a conversion; choose another folder")
+    elif (state := _read_state(folder)).get("asked"):
+        for option, value in request.identity.items():
+            if state["asked"][option] != value:
+                raise UserError(
+                    f"{folder} was begun with {option} {state['asked'][option]}, and now has {value}; keep that, or "
+                    "choose another --output. For another budget, `sksa-train export --budget` needs no training"
+                )
+        return state
+    source = _open_backbone(request)
+    with run_folder.claim(folder)[0]:
+        _write_state(folder, {})  # From here on the folder is ours, whatever is wrong with the text.
+        return _derive(request, source)
+
+
+def _open_backbone(request: Request) -> Source:
+    source = open_source(request.model, verify=False)
+    config, length = source.config, request.seq_len
+    require_float(source, request.model, "converted")
+    if config.is_converted:
+        raise UserError(f"{request.model} is converted already; `sksa-train export --budget` changes its budget")
+    if "dense" not in config.kinds:
+        raise UserError(f"every layer of {request.model} has a sliding window, so there is nothing to convert")
+    if not source.tokenizer:
+        raise UserError(f"{request.model} has no tokenizer; save one in its folder")
+    if length and not (SHORTEST <= length <= config.max_position_embeddings and length % 8 == 0):
+        most = config.max_position_embeddings
+        raise UserError(f"--seq-len is {length}; use a multiple of 8 from {SHORTEST} to the model's {most:,}")
+    return source
+
+
+def _derive(request: Request, source: Source) -> State:
+    assert source.tokenizer
+    folder, config, tokenizer = request.output, source.config, load_tokenizer(source.tokenizer)
+    check_fits(tokenizer, config.vocab_size)
+    steps, batch = request.steps or derive.STEPS, derive.batch_size(config)
+    with tempfile.TemporaryDirectory(prefix=".text.", dir=folder) as scratch:
+        corpora = read_inputs(request, tokenizer, config.vocab_size, Path(scratch))
+        length = choose_length(corpora, request.seq_len, config.max_position_embeddings)
+        wanted = Wanted(max(4, steps * batch), _HELD_OUT_BATCHES * batch)
+        found = write_samples(corpora, length, wanted, tokenizer, config.vocab_size, folder / SAMPLES)
+    # A search for the budget takes the last of the steps.
+    derived = derive.derive_recipe(
+        config, request.method, length, request.budget, steps if request.budget else max(1, steps - 1)
+    )
+    indexer = derived["model"][request.method]
+    if request.budget and request.budget + indexer["local_window"] >= length:
+        raise UserError(f"--budget {request.budget} and the window cover all {length:,} tokens; use a smaller one")
+    paths = {"output_dir": str(folder.resolve()), "init": absolute(request.model)}
+    _write_recipe(folder, paths | {"data": {"train": str(folder.resolve() / SAMPLES / TRAIN)}} | derived)
+    plan_job(load_recipe(str(folder / RECIPE), request.overrides))  # Until this passes, any option may change.
+    say(
+        f"converting at {length:,} tokens: {found.train} stretches to train on, {found.held_out} to choose the "
+        f"budget and {found.held_out} for the report; the settings are in {folder / RECIPE}"
+    )
+    state = {"asked": request.identity, "seq_len": length, "held_out": found.held_out, "budget": request.budget}
+    _write_state(folder, state)
+    return state
+
+
+def note_budget(request: Request, state: State, budget: int, loss: Loss) -> State:
+    """The recipe gains its last stage."""
+    recipe = yaml.safe_load((request.output / RECIPE).read_bytes())
+    last = derive.budget_stage(request.method, state["seq_len"], budget)
+    recipe["stages"] = [*(stage for stage in recipe["stages"] if stage["name"] != last["name"]), last]
+    _write_recipe(request.output, recipe)
+    state = state | {"budget": budget, "loss": loss._asdict()}
+    _write_state(request.output, state)
+    return state
+
+
+def _write_recipe(folder: Path, recipe: derive.Tree) -> None:
+    text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    run_folder.replace_file(folder / RECIPE, f"# Derived by `sksa-train convert`.\n{text}")
+
+
+def _write_state(folder: Path, state: State) -> None:
+    run_folder.replace_file(folder / STATE, json.dumps(state | {"version": _VERSION}, indent=1) + "\n")
+
+
+def _read_state(folder: Path) -> State:
+    try:
+        state = json.loads((folder / STATE).read_bytes())
+        is_newer = state["version"] > _VERSION
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{folder / STATE} is damaged; restore it, or choose another --output") from None
+    if is_newer:
+        raise UserError(f"{folder / STATE} is of a later release; upgrade sksa-train to go on with it")
+    return state
