@@ -108,7 +108,11 @@ def test_every_number_of_a_recipe_has_a_limit():
 def test_every_number_of_a_model_has_a_limit():
     """A base of 1e9 is a real setting, and without experts nothing reads `top_k`."""
     schema = TypeAdapter(ModelConfig).json_schema()
-    for key in set(numbers_in(schema, schema["$defs"], "model")) - {"model.rope.theta", "model.moe.top_k"}:
+    for key in set(numbers_in(schema, schema["$defs"], "model")) - {
+        "model.rope.theta",
+        "model.sliding_rope.theta",
+        "model.moe.top_k",
+    }:
         with pytest.raises(UserError, match=key.rpartition(".")[2]):
             plan_job(load_recipe("smoke", [f"{key}={10**9}"]))
 

@@ -52,7 +52,7 @@ def test_every_way_to_write_a_list_gives_its_entries(tmp_path, seed):
         ('[true, "a"]', "pair 1"),
         ('[1e999, "a"]', "pair 1"),
         ('[1, "a",]', "line 1 column"),
-        pytest.param("[" * 10**5, "recursion", id="nested"),
+        pytest.param("[" * 10**5, "while decoding a JSON array", id="nested"),
         pytest.param("1 a\n" * (MAX_CORPORA + 1), "needs 1 to 10000", id="many"),
         pytest.param("#" * (MAX_LIST_BYTES + 1), "larger than 4 MiB", id="large"),
     ],

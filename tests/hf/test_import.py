@@ -173,7 +173,6 @@ def name_the_weights(folder):
 LAYOUTS = {
     "a pickle": replace_by_pickles,
     "sharded pickles": lambda folder: replace_by_pickles(folder, 3),
-    "the oldest pickles": lambda folder: replace_by_pickles(folder, 2, _use_new_zipfile_serialization=False),
     "a stale pickle": lambda folder: torch.save({}, folder / "pytorch_model.bin"),
     "no prefix": lambda folder: rename_weights(folder, lambda name: name.removeprefix("model.")),
     "a wrapper's prefix": lambda folder: rename_weights(folder, lambda name: f"model.{name}"),
@@ -190,6 +189,13 @@ def test_weights_in_each_form_that_transformers_reads(layout, tied, tmp_path):
     save(tmp_path, tie_word_embeddings=tied)
     LAYOUTS[layout](tmp_path)
     assert_same_logits(tmp_path)
+
+
+def test_a_pickle_that_pytorch_no_longer_reads_safely_is_named_as_such(tmp_path):
+    save(tmp_path)
+    replace_by_pickles(tmp_path, 2, _use_new_zipfile_serialization=False)
+    with pytest.raises(UserError, match=r"format of PyTorch before 1\.6"):
+        sksa_train.load_model(tmp_path)
 
 
 def test_tensors_outside_the_model_are_left_out_by_name_and_those_inside_refused(tmp_path):

@@ -227,7 +227,7 @@ def test_recompute_selects_and_computes_the_kl_once_per_forward(monkeypatch):
 @pytest.mark.parametrize("factory", [None, FirstOfTwo()], ids=["whole", "split rows"])
 def test_warm_up_runs_attention_once_and_no_backbone_backward(factory, monkeypatch):
     model, calls, real = random_model(replace(BASE, layers=("ksa", "sksa", "ksa")), factory=factory), [], view.attend
-    monkeypatch.setattr(view, "attend", lambda *args: calls.append(real(*args)) or calls[-1])
+    monkeypatch.setattr(view, "attend", lambda *args, **options: calls.append(real(*args, **options)) or calls[-1])
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("indexer." in name)
     _, kl, _ = run_pack(model, random_tokens(), sparse=False, recompute=True)

@@ -4,7 +4,6 @@ That loader itself builds the whole model on every rank. tests/hf/test_import.py
 """
 
 import pickle
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePath
@@ -83,10 +82,10 @@ class StoredTensors:
             raise UserError(f"cannot read {path}: {_why_unreadable(path, error)}") from None
 
     def _unpickled(self, path: Path) -> dict[str, Tensor]:
-        """The last file is kept, since one in PyTorch's oldest format cannot be mapped and is read whole."""
+        """The last file stays mapped."""
         if not self._last_pickle or self._last_pickle[0] != path:
             self._last_pickle = None
-            stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            stored = torch.load(path, "cpu", weights_only=True, mmap=True)
             self._last_pickle = path, {key: x.detach() for key, x in stored.items() if isinstance(x, Tensor)}
         return self._last_pickle[1]
 
@@ -171,6 +170,11 @@ def _dtype_fault(entry: Entry, has_scale: bool) -> str | None:
     return None if entry.dtype in _FLOATS.values() else f"{entry.dtype}, which is not supported"
 
 
+def _is_pickle(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1) == pickle.PROTO
+
+
 def _why_unreadable(path: Path, error: Exception) -> str:
     if not path.exists():
         return "it is missing; copy the model again"
@@ -178,6 +182,8 @@ def _why_unreadable(path: Path, error: Exception) -> str:
         return error.strerror
     if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; fetch the weights with `git lfs pull`"
+    if "_use_new_zipfile_serialization" in str(error) and _is_pickle(path):
+        return "it has the format of PyTorch before 1.6, which cannot be read safely; save the model again"
     if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
         return "it holds objects other than tensors, and loading those would run code; save the state dict alone"
     return f"it is cut short or damaged ({str(error).partition(chr(10))[0]}); copy it again"
