@@ -30,6 +30,7 @@ SHARES = {
     "attention": 45,
     "indexer": 35,
     "decoding": 15,
+    "inference": 45,
     "training": 135,
     "step": 105,
     "int8": 30,

@@ -47,6 +47,17 @@ PUBLISHED_1_9B = ModelConfig(
     layers="[cksa]*3+[sksa]",
     summary=SummaryConfig(window_chunks=128, group_size=128),
 )
+QWEN3_4B = ModelConfig(
+    vocab_size=151936,
+    hidden_size=2560,
+    intermediate_size=9728,
+    num_hidden_layers=36,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    max_position_embeddings=40960,
+    tie_word_embeddings=True,
+)
 _SHARED_KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "max_position_embeddings", "tie_word_embeddings", "rms_norm_eps"),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from benchmarks.gpu.checks import worst_error
 from benchmarks.gpu.table import Result, Rows, compared, warm_times
 from benchmarks.gpu.workload import Scale
-from benchmarks.models import in_int8
+from benchmarks.models import QWEN3_4B, in_int8
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import ModelConfig, MoeConfig
 from sksa_train.model.context import ForwardContext, LayerState
@@ -21,8 +21,7 @@ from sksa_train.model.sequence.view import View
 from tests.ops import reference
 
 _COMMON = {"vocab_size": 256, "max_position_embeddings": 4096, "layers": "dense", "num_hidden_layers": 1}
-_QWEN3 = _COMMON | {"num_attention_heads": 32, "head_dim": 128}
-_QWEN3_4B = ModelConfig(**_QWEN3, hidden_size=2560, intermediate_size=9728, num_key_value_heads=8)
+_QWEN3_4B = replace(QWEN3_4B, tie_word_embeddings=False, **_COMMON)
 _QWEN3_30B_A3B = replace(
     _QWEN3_4B, hidden_size=2048, num_key_value_heads=4, moe=MoeConfig(experts=128, top_k=8, intermediate_size=768)
 )

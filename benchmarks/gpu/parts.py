@@ -11,7 +11,7 @@ from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.gpu import decoding, int8, step, table, training, tuning
+from benchmarks.gpu import decoding, inference, int8, step, table, training, tuning
 from benchmarks.gpu.table import Result, Rows
 from benchmarks.gpu.workload import PUBLISHED, TINY, Scale
 
@@ -72,6 +72,7 @@ PARTS = {
     "attention": table.attention_rows,
     "indexer": table.indexer_rows,
     "decoding": decoding.decoding_rows,
+    "inference": inference.inference_rows,
     "training": training.training_rows,
     "step": step.step_rows,
     "int8": lambda scale: chain(tuning.int8_tuning_rows(scale), int8.int8_rows(scale)),

@@ -20,6 +20,7 @@ from sksa_train.data.corpus import Corpus
 from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.evaluate import report
+from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import open_source
 from sksa_train.train.logging.metrics import read_metrics
 from tests.families.cases import CASES, save_random
@@ -79,8 +80,8 @@ def test_one_long_file_gives_an_export_its_report_and_its_recipe(inputs, tmp_pat
     starts = sorted(text.index(row.astype(np.uint8).tobytes()) for rows in parts.values() for row in rows)
     assert np.diff(starts).min() >= 512
     ids = torch.tensor(parts["held_out"].astype(np.int64))
-    for name, folder in (("dense", inputs / "model"), ("sparse", out / "export")):
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    dense = transformers.AutoModelForCausalLM.from_pretrained(inputs / "model")
+    for name, model in (("dense", dense), ("sparse", SksaForCausalLM.from_pretrained(out / "export"))):
         (figures,) = written["variants"][name]["data"].values()
         assert figures["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)
     assert written["variants"]["sparse"]["retrieval"]["single_key"]["asked"] == 20

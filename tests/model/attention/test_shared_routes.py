@@ -14,6 +14,7 @@ from sksa_train.families.registry import read_config
 from sksa_train.hf.export.config import write_config
 from sksa_train.hf.export.runtimes import KSA, loadable_by
 from sksa_train.hf.export.writer import export_model
+from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.model.attention import routing
 from sksa_train.model.cache import Cache
 from sksa_train.model.context import RowSample
@@ -66,7 +67,7 @@ def test_an_export_keeps_the_sharing(layers, tmp_path):
     file = json.loads((tmp_path / "config.json").read_text())
     assert (file["index_topk_pattern"], file["sksa_format_version"]) == ("FSSFS", 3)
     assert file["indexer_types"] == ["full", "shared", "shared", "full", "shared"]
-    wrapped = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+    wrapped = SksaForCausalLM.from_pretrained(tmp_path)
     for loaded in (sksa_train.load_model(tmp_path), wrapped):
         torch.testing.assert_close(loaded(ids).logits, model(ids).logits, rtol=0, atol=2e-4)
     assert layers == "dsa" or "shared routes" in loadable_by(model.config)[KSA]
