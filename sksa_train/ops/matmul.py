@@ -1,6 +1,7 @@
 """Large fp32 matrix products on a CPU go through oneDNN.
 
-PyTorch's default, MKL, leaves AVX-512 unused on AMD processors and runs at less than half speed.
+PyTorch's default, MKL, leaves AVX-512 unused on AMD processors and runs at less than half speed. With
+AVX2 alone the two tie, except that oneDNN streams a decoding step's weights faster.
 """
 
 from functools import cache
@@ -10,18 +11,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_VECTORS = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+_HAS_ONEDNN = _VECTORS == "AVX512"
 # oneDNN's set-up pays off from this many multiply-adds; for a decoding step's few rows, from this many weights.
 _MIN_WORK, _MIN_ROWS, _MIN_WEIGHTS = 2**23, 32, 2**19
 _MIN_BATCH_WORK = 2**22
 
 
 def prefers_onednn(a: Tensor, b: Tensor) -> bool:
-    if not (_HAS_ONEDNN and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.enabled):
+    if not (a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.enabled):
         return False
     if a.dim() != 2 or not len(a):
         return False
-    return len(a) * b.numel() >= _MIN_WORK if len(a) >= _MIN_ROWS else b.numel() >= _MIN_WEIGHTS
+    if len(a) >= _MIN_ROWS:
+        return _HAS_ONEDNN and len(a) * b.numel() >= _MIN_WORK
+    return (_HAS_ONEDNN or (_VECTORS == "AVX2" and len(a) == 1)) and b.numel() >= _MIN_WEIGHTS
 
 
 def matmul_nt(a: Tensor, b: Tensor) -> Tensor:

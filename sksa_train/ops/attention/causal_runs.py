@@ -11,7 +11,7 @@ from torch import Tensor
 from sksa_train.ops.plan.gathering import exact
 from sksa_train.ops.visibility import Visibility
 
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _LEAST_ROWS = 64  # shorter runs are faster in batches of tiles
 
@@ -35,7 +35,7 @@ class CausalRun(NamedTuple):
         value = key if value is None else value
         width = max(key.shape[2], value.shape[2])
         q = _for_flash(query[self.rows], width)
-        parts = (_flash(q, k, v, 0.0, is_causal, scale=scale) for _, is_causal, k, v in self._parts(key, value, width))
+        parts = (flash(q, k, v, 0.0, is_causal, scale=scale) for _, is_causal, k, v in self._parts(key, value, width))
         (own_out, own_lse), *earlier = parts
         for other_out, other_lse in earlier:
             own_out.lerp_(other_out, (other_lse - own_lse).sigmoid()[..., None])
@@ -53,10 +53,13 @@ class CausalRun(NamedTuple):
                 total[place].add_(part[0, ..., : total.shape[2]].transpose(0, 1))
 
 
-def _for_flash(x: Tensor, width: int) -> Tensor:
+def as_wide(x: Tensor, width: int) -> Tensor:
     """The flash operator takes one head size, and reads each head as contiguous. Zeros change no product."""
-    x = exact(x).contiguous() if x.shape[2] == width else F.pad(exact(x), (0, width - x.shape[2])).contiguous()
-    return x.transpose(0, 1)[None]
+    return (exact(x) if x.shape[-1] == width else F.pad(exact(x), (0, width - x.shape[-1]))).contiguous()
+
+
+def _for_flash(x: Tensor, width: int) -> Tensor:
+    return as_wide(x, width).transpose(0, 1)[None]
 
 
 def causal_runs(visibility: Visibility) -> list[CausalRun]:

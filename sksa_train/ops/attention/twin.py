@@ -1,11 +1,11 @@
-"""The attention kernels' PyTorch twin: gather each tile's keys, then batched products around one softmax."""
+"""The attention kernels' PyTorch twin: it gathers each tile's keys, and runs batches of tiles under a mask."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from sksa_train.ops.attention.causal_runs import causal_runs
+from sksa_train.ops.attention.causal_runs import as_wide, causal_runs, flash
 from sksa_train.ops.matmul import bmm
 from sksa_train.ops.plan.gathering import exact, gather, slot_mask
 from sksa_train.ops.plan.tiles import ceil_div, few_sizes, tile_batches, tile_hull, tiled
@@ -44,9 +44,9 @@ class TorchAttention:
         self.is_idle = ~sees.flatten()[: self.n_rows]
         self.budget = _BATCH_ELEMENTS // (self.kv_heads * max(key.shape[2], tile * self.group))
 
-    def _batches(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def _batches(self, budget: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Tiles, their keys [tiles, Hkv, U] as rows of [Nk * Hkv, d], and the mask [tiles, 1, tile, 1, U]."""
-        for part in tile_batches([few_sizes(x) for x in self.widths.sum(1).tolist()], self.budget):
+        for part in tile_batches([few_sizes(x) for x in self.widths.sum(1).tolist()], budget):
             widths = self.widths[part].amax(0).tolist()
             n_tiles, padding = part.stop - part.start, few_sizes(sum(widths)) - sum(widths)
             mask = torch.full((n_tiles, self.tile, padding + sum(widths)), _HIDDEN, dtype=self.dtype)
@@ -84,12 +84,16 @@ class TorchAttention:
         out = query.new_empty(*query.shape[:2], 0 if value is None else value.shape[2])
         lse = query.new_empty(query.shape[:2], dtype=self.dtype)
         keys, values = key.flatten(0, 1), None if value is None else value.flatten(0, 1)
-        for part, rows, mask in self._batches():
-            logits = self._logits(self._fold(query, part) * scale, gather(keys, rows), mask)
-            weights = logits.softmax(-1)
-            self._unfold(logits.amax(-1) - weights.amax(-1).log_(), lse, part)
+        width = max(key.shape[2], out.shape[2])
+        # The flash operator keeps its own blocks in cache, so it takes larger batches.
+        for part, rows, mask in self._batches(4 * self.budget):
+            q, k = as_wide(self._fold(query, part), width), as_wide(gather(keys, rows), width)
+            v = k if values is None else as_wide(gather(values, rows), width)
+            by_row = mask.expand(-1, -1, -1, self.group, -1).flatten(2, 3)
+            tile_out, tile_lse = flash(q, k, v, attn_mask=by_row, scale=scale)
+            self._unfold(tile_lse, lse, part)
             if values is not None:
-                self._unfold(bmm(weights, gather(values, rows)), out, part)
+                self._unfold(tile_out[..., : out.shape[2]], out, part)
         out[self.is_idle], lse[self.is_idle] = 0, -torch.inf
         for run in self.runs:
             run.forward(query, key, value, out, lse, scale)
@@ -103,7 +107,7 @@ class TorchAttention:
         dk, dv = (x.new_zeros(x.shape, dtype=self.dtype) for x in (key, value))
         keys, values, is_busy = key.flatten(0, 1), value.flatten(0, 1), ~self.is_idle[:, None, None]
         is_busy = is_busy.expand(-1, query.shape[1], -1)
-        for part, rows, mask in self._batches():
+        for part, rows, mask in self._batches(self.budget):
             q, k = self._fold(query, part) * scale, gather(keys, rows)
             g, weights = self._fold(grad, part) * self._fold(is_busy, part), self._logits(q, k, mask).softmax(-1)
             d_logits = torch._softmax_backward_data(bmm(g, gather(values, rows).mT), weights, -1, self.dtype)
