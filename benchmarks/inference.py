@@ -20,7 +20,7 @@ from benchmarks.routes import MODEL, real_texts
 from benchmarks.timing import best_times
 from sksa_train.hf.export.config import write_config
 from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
-from sksa_train.hf.remote_code.modeling_sksa import CACHE_NAME, SksaCache, SksaForCausalLM
+from sksa_train.hf.remote_code.modeling_sksa import CACHE_NAME, SksaForCausalLM
 
 _STEPS = 16  # whole chunks, so the steps that add a summary are counted in proportion
 
@@ -37,7 +37,7 @@ class Session:
             self.model(token, use_cache=True, **{CACHE_NAME: self.cache})
 
     def cache_bytes(self) -> int:
-        if isinstance(self.cache, SksaCache):
+        if not isinstance(self.cache, transformers.DynamicCache):
             return self.cache.nbytes
         return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.cache.layers)
 
