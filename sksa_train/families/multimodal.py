@@ -13,13 +13,16 @@ _FROM_WRAPPER = (
 _TIE = "tie_word_embeddings"
 
 
-def language_model_keys(file: Keys, usual_type: str) -> dict[str, Any]:
-    """The `config.json` that the language model would have by itself. Unless it names one, it has the `usual_type`."""
+def language_model_keys(file: Keys, usual_type: str, has_head: bool = False) -> dict[str, Any]:
+    """The `config.json` that the language model would have by itself. Unless it names one, it has the `usual_type`.
+
+    `has_head` says that the weights are known to hold a head, which is then untied unless the file states a tie.
+    """
     from transformers import CONFIG_MAPPING
 
     if not isinstance(text := file.get("text_config"), dict):
         raise UserError(f"text_config is {text!r}; a {file['model_type']} model needs its language model's keys there")
     keys = {"model_type": usual_type} | text | stated_keys({key: file.get(key) for key in _FROM_WRAPPER})
     # Releases of transformers have kept the tie in either place. A stored head that differs undoes it later.
-    usual_tie = getattr(CONFIG_MAPPING[file["model_type"]], _TIE)
+    usual_tie = not has_head and getattr(CONFIG_MAPPING[file["model_type"]], _TIE)
     return keys | stated_keys({_TIE: text.get(_TIE) or file.get(_TIE, usual_tie)})

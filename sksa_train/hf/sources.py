@@ -28,7 +28,7 @@ from sksa_train.hf.files.tensor_names import (
     named_shapes,
     stored_pieces,
 )
-from sksa_train.hf.files.weights import StoredTensors, weight_files
+from sksa_train.hf.files.weights import StoredTensors, index_lists_head, weight_files
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.layers.factory import Factory
@@ -102,7 +102,9 @@ class HuggingFaceSource:
         self.is_multimodal = (wrapper := str(whole.get("model_type"))) in WRAPPERS
         try:
             if self.is_multimodal:
-                self.file = language_model_keys(whole, WRAPPERS[wrapper])
+                # A hub model's config is settled before its weights are fetched and can be compared.
+                has_head = not Path(name).is_dir() and index_lists_head(folder)
+                self.file = language_model_keys(whole, WRAPPERS[wrapper], has_head)
             self.config, self.int8 = read_config(self.file), is_int8(self.file)
         except UserError as error:
             raise UserError(f"{name}/{CONFIG}: {error}") from None

@@ -23,11 +23,12 @@ class Cache:
     """What later tokens need of earlier ones, for a batch of sequences of any lengths.
 
     `expected_length` lets it allocate once where it would otherwise grow now and then. Under LongRoPE it also chooses
-    the factors, which are then fixed. Without it, each sequence's first tokens choose them.
+    the factors, which are then fixed. Without it, each sequence's first tokens choose them. `padding` is how much of
+    that length is padding, in each sequence.
     """
 
-    def __init__(self, expected_length: int = 0) -> None:
-        self.expected_length = expected_length
+    def __init__(self, expected_length: int = 0, padding: np.ndarray | int = 0) -> None:
+        self.expected_length, self._padding = expected_length, padding
         self.lengths = np.zeros(0, dtype=np.int64)
         self.whole_lengths = self.lengths  # what RoPE takes each sequence's final length to be
         self.columns = 0  # of `input_ids` so far, padding included
@@ -44,7 +45,7 @@ class Cache:
         """Prepare for this many more tokens in each sequence."""
         if not len(self.lengths):
             self.lengths, self._shared = np.zeros_like(counts), np.zeros((len(counts),) * 2, dtype=np.int64)
-            self.whole_lengths = np.maximum(counts, self.expected_length)
+            self.whole_lengths = np.maximum(counts, self.expected_length - self._padding)
         if len(counts) != len(self.lengths):
             raise ValueError(f"the cache holds {len(self.lengths)} sequences, and the input has {len(counts)}")
         for switch in config.longrope_switches:

@@ -209,6 +209,13 @@ def test_an_export_with_longrope_generates_past_the_switch_and_is_saved_again(tm
     model = SksaForCausalLM.from_pretrained(tmp_path / "out")
     tokens = model.generate(IDS[:1, :40], max_new_tokens=20, do_sample=False, pad_token_id=0)
     assert reference(tokens).logits[0, 39:-1].argmax(1).equal(tokens[0, 40:])
+    # Padding does not count towards the switch, whatever the beams or the pieces of the prompt.
+    padded, mask = IDS[:, :60], (torch.arange(60) >= torch.tensor([[55], [0]])).long()
+    for beams in (1, 2):
+        options = {"max_new_tokens": 4, "num_beams": beams, "output_logits": True, "return_dict_in_generate": True}
+        options |= {"do_sample": False, "pad_token_id": 0}
+        together = model.generate(padded[:2], attention_mask=mask, prefill_chunk_size=32, **options).logits
+        assert_close(torch.stack(together)[:, :beams], torch.stack(model.generate(padded[:1, 55:], **options).logits))
     model.save_pretrained(tmp_path / "saved")
     assert sksa_train.load_model(tmp_path / "saved")(IDS).logits.equal(reference(IDS).logits)
 
@@ -270,3 +277,18 @@ def test_a_model_that_was_not_handed_scaled_frequencies_says_so():
     config = replace(model.config, rope=replace(model.config.rope, type="linear", factor=2.0))
     with pytest.raises(ValueError, match="scaled_frequencies"):
         type(model)(config)(IDS)
+
+
+@pytest.mark.filterwarnings("ignore:.* is multimodal")
+@pytest.mark.parametrize("head", ["language_model.lm_head.weight", None])
+def test_a_wrapper_that_states_no_tie_follows_its_index_before_any_weights_are_fetched(head, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--org--model", "a" * 40
+    text = {key: x for key, x in CASES["Mistral-7B-v0.3"].file.items() if key != "tie_word_embeddings"}
+    write_config(snapshot := repository / "snapshots" / commit, {"model_type": "mistral3", "text_config": text})
+    names = ["language_model.model.embed_tokens.weight", *filter(None, [head])]
+    (snapshot / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(names, "shard")}))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert open_source("org/model", verify=False).config.tie_word_embeddings == (head is None)

@@ -48,6 +48,11 @@ def weight_files(name: str, stated: str | None) -> list[Path]:
     return []
 
 
+def index_lists_head(folder: Path) -> bool:
+    by_tensor = (read_json(path).get("weight_map") for path in folder.glob("*.index.json"))
+    return any(HEAD in map(_model_name, names) for names in by_tensor if isinstance(names, dict))
+
+
 def _inside(files: Iterable[object], named_by: str | Path) -> list[str]:
     names = sorted(set(map(str, files)))
     if outside := [name for name in names if PurePath(name).is_absolute() or ".." in PurePath(name).parts]:

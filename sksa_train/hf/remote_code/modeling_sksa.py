@@ -150,4 +150,6 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
         if generation_config.cache_implementation not in (None, "dynamic", inherited):
             raise ValueError("cache_implementation is not supported: the model has a cache of its own")
         if model_kwargs.get(CACHE_NAME) is None and generation_config.use_cache is not False:
-            model_kwargs[CACHE_NAME] = SksaCache(generation_config.max_length)
+            mask = model_kwargs.get("attention_mask")
+            padding = 0 if mask is None else (mask == 0).sum(-1).cpu().numpy()
+            model_kwargs[CACHE_NAME] = SksaCache(generation_config.max_length, padding)
