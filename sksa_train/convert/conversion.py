@@ -8,8 +8,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from sksa_train.convert.derive import budgets
-from sksa_train.convert.folder import RECIPE, REPORT, SAMPLES, State, note_budget, set_up
+from sksa_train.convert.derive import BUDGET_STAGE, budgets
+from sksa_train.convert.folder import RECIPE, REPORT, SAMPLES, State, note_budget, note_reported_step, set_up
 from sksa_train.convert.request import Request
 from sksa_train.convert.samples import CHOICE, HELD_OUT, TRAIN
 from sksa_train.convert.search import Loss, cheapest, losses_on
@@ -48,9 +48,11 @@ def convert(request: Request) -> bool:
     job = on_every_rank(lambda: _job(request, layout))
     if not train(job, remark=False):
         return False
-    lines = summary_lines(_report(request, state, job))
-    on_rank_zero(lambda: _add_to_card(request.output / EXPORT / "README.md", lines))
-    say("\n".join([*lines, "", *_verdict(request, state)]))
+    on_rank_zero(lambda: note_reported_step(request, state, job.last_step))
+    measured = _report(request, state, job)
+    lines = summary_lines(measured)
+    on_rank_zero(lambda: _add_to_card(request.output / EXPORT / "README.md", lines, measured["reference"]))
+    say("\n".join([*lines, "", *(_verdict(request, state) if job.stages[-1].name == BUDGET_STAGE else ())]))
     say(f"export: {request.output / EXPORT}\nreport and pictures: {request.output / REPORT}")
     return True
 
@@ -90,12 +92,15 @@ def _report(request: Request, state: State, job: Job) -> report.Report:
         return json.loads(written.read_bytes())
     assert job.tokenizer
     say("measuring the export")
+    # Summary rows cost time and cache even with dense attention, and a trained backbone is another model.
+    differs = job.final_config.has_summaries or any("backbone" in stage.trained for stage in job.stages)
     settings = Settings(
         str(folder / EXPORT),
         folder / REPORT,
         [str(folder / SAMPLES / HELD_OUT)],
         seq_len=length,
         samples=state["held_out"],
+        baseline=job.recipe.init if differs else None,
         retrieval=fits(Encoder(load_tokenizer(str(folder / EXPORT))), length),
         retrieval_lengths=[length],
         depths=_DEPTHS,
@@ -105,11 +110,11 @@ def _report(request: Request, state: State, job: Job) -> report.Report:
     return report.evaluate(settings)
 
 
-def _add_to_card(card: Path, lines: list[str]) -> None:
+def _add_to_card(card: Path, lines: list[str], reference: str) -> None:
     if _MEASURED not in (text := card.read_text(encoding="utf-8")):
         # The first line names the samples by their path, which is nobody else's business.
         tables = "\n".join([f"held-out text: {lines[0].rpartition(': ')[2]}", *lines[1:]])
-        replace_file(card, f"{text}{_MEASURED}\n`dense` is the base model.\n\n```\n{tables}\n```\n")
+        replace_file(card, f"{text}{_MEASURED}\n`{reference}` is the base model.\n\n```\n{tables}\n```\n")
 
 
 def _verdict(request: Request, state: State) -> list[str]:

@@ -9,6 +9,7 @@ from sksa_train.ops.plan.tiles import round_up
 
 Tree = dict[str, Any]
 STEPS = 90
+BUDGET_STAGE = "chosen_budget"
 _SHARING = 3  # layers to an indexer
 _ROPE_DIM, _WIDEST_HEAD, _MOST_HEADS = 32, 128, 8
 _SHORT_LENGTH = 2048
@@ -53,7 +54,7 @@ def budgets(length: int) -> list[int]:
 
 def training_stages(config: ModelConfig, length: int, steps: int) -> list[Tree]:
     """Most is learned on short samples, where the dense teacher is cheap. The last updates teach the long distances."""
-    lr, short = _LR * min(1, math.sqrt(_LR_WIDTH / config.hidden_size)), _short_length(length)
+    lr, short = _LR * min(1, math.sqrt(_LR_WIDTH / config.hidden_size)), _short_length(config, length)
     n_long = steps if short == length else max(1, steps // 9)
     if not (n_short := steps - n_long):
         return [_stage("full_length", steps, lr)]
@@ -62,12 +63,20 @@ def training_stages(config: ModelConfig, length: int, steps: int) -> list[Tree]:
 
 def budget_stage(method: Method, length: int, budget: int) -> Tree:
     """One slight update, so that the run's last checkpoint has the budget that its export has."""
-    stage = {"name": "chosen_budget", "train": ["indexer"], "losses": {"kl": 1}, "steps": 1, "lr": 1e-6}
-    return stage | {"seq_len": _short_length(length), "model": {method: {"budget": budget}}}
+    stage = {"name": BUDGET_STAGE, "train": ["indexer"], "losses": {"kl": 1}, "steps": 1, "lr": 1e-6}
+    return stage | {"seq_len": length, "model": {method: {"budget": budget}}}
 
 
-def _short_length(length: int) -> int:
-    return length if length < 2 * _SHORT_LENGTH else max(_SHORT_LENGTH, length // 32 * 8)
+def rest_of_epoch(n_read: int, n_per_epoch: int) -> list[list[int]]:
+    """A `data.skip` after the short samples, lest the long ones be packed from the scraps that they leave."""
+    left = -n_read % n_per_epoch
+    return [[n_read, n_read + left - 1]] if left else []
+
+
+def _short_length(config: ModelConfig, length: int) -> int:
+    """It divides the length, and has the same LongRoPE factors."""
+    least = max([_SHORT_LENGTH, *(switch + 1 for switch in config.longrope_switches if switch < length)])
+    return next((length // n for n in (4, 3, 2) if length % (8 * n) == 0 and length // n >= least), length)
 
 
 def _stage(name: str, steps: int, lr: float, **others: Any) -> Tree:

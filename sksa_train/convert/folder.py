@@ -9,7 +9,7 @@ import yaml
 
 from sksa_train.checkpoint.store import CHECKPOINTS
 from sksa_train.convert import derive
-from sksa_train.convert.request import Request, absolute
+from sksa_train.convert.request import Request, absolute, is_same
 from sksa_train.convert.samples import SHORTEST, TRAIN, Wanted, choose_length, read_inputs, write_samples
 from sksa_train.convert.search import Loss
 from sksa_train.data.tokenizer import load_tokenizer
@@ -17,13 +17,14 @@ from sksa_train.errors import UserError
 from sksa_train.hf.carried.tokenizer import check_fits
 from sksa_train.hf.sources import Source, open_source, require_float
 from sksa_train.parallel.rank_zero import say
-from sksa_train.recipe.loading import load_recipe
+from sksa_train.recipe.loading import apply_override, load_recipe
 from sksa_train.train import run_folder
 from sksa_train.train.planning.job import plan_job
 
 STATE, RECIPE, SAMPLES, REPORT = "conversion.json", "recipe.yaml", "samples", "report"
 _VERSION = 1
-_HELD_OUT_BATCHES = 4
+_HELD_OUT_BATCHES, _MOST_PASSES = 4, 4
+_OF_ONE_LAUNCH = ("parallel", "stop_after")  # overrides that the recipe does not keep
 State = dict[str, Any]
 
 
@@ -36,7 +37,7 @@ def set_up(request: Request) -> State:
                 raise UserError(f"--output: {folder} holds {name} but is not a conversion; choose another folder")
     elif (state := _read_state(folder)).get("asked"):
         for option, value in request.identity.items():
-            if state["asked"][option] != value:
+            if not is_same(state["asked"][option], value):
                 raise UserError(
                     f"{folder} was begun with {option} {state['asked'][option]}, and now has {value}; keep that, or "
                     "choose another --output. For another budget, `sksa-train export --budget` needs no training"
@@ -82,12 +83,26 @@ def _derive(request: Request, source: Source) -> State:
     if request.budget and request.budget + indexer["local_window"] >= length:
         raise UserError(f"--budget {request.budget} and the window cover all {length:,} tokens; use a smaller one")
     paths = {"output_dir": str(folder.resolve()), "init": absolute(request.model)}
-    _write_recipe(folder, paths | {"data": {"train": str(folder.resolve() / SAMPLES / TRAIN)}} | derived)
-    plan_job(load_recipe(str(folder / RECIPE), request.overrides))  # Until this passes, any option may change.
+    recipe: derive.Tree = paths | {"data": {"train": str(folder.resolve() / SAMPLES / TRAIN)}} | derived
+    first_budget = indexer["budget"]
+    for override in request.overrides:
+        if not override.startswith(_OF_ONE_LAUNCH):
+            apply_override(recipe, override)
+    _write_recipe(folder, recipe)
+    job = plan_job(load_recipe(str(folder / RECIPE), request.overrides))  # Until this passes, any option may change.
+    if any(x.budget != first_budget for x in job.final_config.indexers.values()):
+        raise UserError("a conversion's budget cannot be overridden; give --budget")
+    first = job.stages[0]
+    n_read, n_per_epoch = first.spec.steps * first.batch_size, found.train * length // first.seq_len
+    if first.seq_len < length and "skip" not in recipe["data"]:
+        recipe["data"]["skip"] = derive.rest_of_epoch(n_read, n_per_epoch)
+        _write_recipe(folder, recipe)
     say(
         f"converting at {length:,} tokens: {found.train} stretches to train on, {found.held_out} to choose the "
         f"budget and {found.held_out} for the report; the settings are in {folder / RECIPE}"
     )
+    if (passes := n_read / n_per_epoch) > _MOST_PASSES:
+        say(f"training reads them {passes:.0f} times over; more long text would give better indexers")
     state = {"asked": request.identity, "seq_len": length, "held_out": found.held_out, "budget": request.budget}
     _write_state(folder, state)
     return state
@@ -96,12 +111,20 @@ def _derive(request: Request, source: Source) -> State:
 def note_budget(request: Request, state: State, budget: int, loss: Loss) -> State:
     """The recipe gains its last stage."""
     recipe = yaml.safe_load((request.output / RECIPE).read_bytes())
-    last = derive.budget_stage(request.method, state["seq_len"], budget)
+    last = derive.budget_stage(request.method, recipe["stages"][0].get("seq_len", state["seq_len"]), budget)
     recipe["stages"] = [*(stage for stage in recipe["stages"] if stage["name"] != last["name"]), last]
     _write_recipe(request.output, recipe)
     state = state | {"budget": budget, "loss": loss._asdict()}
     _write_state(request.output, state)
     return state
+
+
+def note_reported_step(request: Request, state: State, step: int) -> None:
+    """The recipe may have gained a stage since an earlier report, which is then of another model."""
+    if state.get("reported_step") != step:
+        if (request.output / REPORT).exists():
+            run_folder.set_aside(request.output / REPORT, "earlier")
+        _write_state(request.output, state | {"reported_step": step})
 
 
 def _write_recipe(folder: Path, recipe: derive.Tree) -> None:

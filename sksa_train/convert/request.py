@@ -40,3 +40,10 @@ def absolute(name: str) -> str:
     """A path as any working folder sees it. A hub name, or a corpus's prefix, stays as it is."""
     path = Path(name).expanduser()
     return str(path.resolve()) if path.exists() else name
+
+
+def is_same(stored: Any, given: Any) -> bool:
+    """Of two values of `identity`. An input that has been deleted since is no longer made absolute."""
+    if isinstance(stored, list) and isinstance(given, list):
+        return len(stored) == len(given) and all(map(is_same, stored, given))
+    return stored == given or (isinstance(given, str) and stored == str(Path(given).expanduser().resolve()))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from rich.console import Console
 from rich.progress import Progress
+from xxhash import xxh3_128_digest
 
 from sksa_train.convert.request import Request
 from sksa_train.data.builtin import BUILTIN, prepare_builtin
@@ -28,6 +29,7 @@ TRAIN, CHOICE, HELD_OUT = "train", "choice", "held_out"
 SHORTEST, LONGEST = 64, 131072  # A length can be asked for from the first on, and is derived up to the second.
 _SHORTEST_DERIVED, _LENGTH_UNIT = 256, 64
 _FEWEST = 8  # stretches: two for each held-out corpus, and four to train on
+_PLENTY = 64  # stretches
 _HELD_OUT_ONE_IN = 6
 Shares = Mapping[Corpus, Fraction]
 
@@ -68,6 +70,10 @@ def read_inputs(request: Request, tokenizer: Any, vocab_size: int, scratch: Path
 def choose_length(corpora: Shares, asked: int | None, model_length: int) -> int:
     """Unless one is asked for, the longest that the model allows and that the text has enough stretches of."""
     possible = longest_length(corpora, _FEWEST, asked or min(model_length, LONGEST))
+    found = sum(n_stretches(x, possible) for x in corpora) if possible else 0
+    # A few documents that are a little longer than the rest must not rule the rest out.
+    if not asked and found < _PLENTY and (usual := longest_length(corpora, 4 * found, possible)) >= 0.75 * possible:
+        possible = max(usual, min(possible, _SHORTEST_DERIVED))
     length = asked or possible // _LENGTH_UNIT * _LENGTH_UNIT
     if possible < (needed := asked or min(_SHORTEST_DERIVED, model_length // _LENGTH_UNIT * _LENGTH_UNIT)):
         found, longest = sum(n_stretches(x, needed) for x in corpora), max(x.longest for x in corpora)
@@ -85,7 +91,13 @@ def write_samples(
 ) -> Wanted:
     """Returns how many stretches there were to write."""
     counts = _deal(corpora, length, wanted.train + 2 * wanted.held_out)
-    places = [(x, start) for x, n in counts.items() if n for start in stretch_starts(x, length, n)]
+    found = [(x, start) for x, n in counts.items() if n for start in stretch_starts(x, length, n)]
+    # Inputs may overlap, and a copy of a held-out stretch must not be trained on.
+    places = list({xxh3_128_digest(x.tokens[at : at + length].astype(np.int64)): (x, at) for x, at in found}.values())
+    if len(places) <= 4:
+        raise UserError(
+            f"the text repeats itself: only {len(places)} of its stretches differ. Give more long documents"
+        )
     held_out = int(np.clip(len(places) // _HELD_OUT_ONE_IN, 2, wanted.held_out))
     # The held-out stretches are spread evenly over all the inputs, and go to the two corpora in turn.
     apart = (2 * np.arange(2 * held_out) + 1) * len(places) // (4 * held_out)

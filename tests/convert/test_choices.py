@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from sksa_train.convert.derive import budgets, derive_recipe, indexer_layers
+from sksa_train.convert.derive import budgets, derive_recipe, indexer_layers, training_stages
 from sksa_train.convert.samples import Wanted, choose_length, write_samples
 from sksa_train.convert.search import Loss, cheapest
 from sksa_train.data.corpus import Corpus, write_corpus
@@ -57,12 +57,35 @@ def test_the_cheapest_budget_within_the_margin_is_found_in_few_trials():
 
 
 def test_inputs_share_the_samples_and_a_small_one_is_made_up_for(tmp_path):
-    corpora = {}
+    corpora, random = {}, np.random.default_rng(0)
     for name, token, lengths in (("large", 1, [5000, 30, 9000]), ("equal", 2, [6400]), ("small", 3, [130, 70])):
-        write_corpus(tmp_path / name, (np.full(n, token) for n in lengths), 257)
+        write_corpus(
+            tmp_path / name, (np.where(np.arange(n) % 64, random.integers(256, size=n), token) for n in lengths), 257
+        )
         corpora[Corpus(str(tmp_path / name))] = Fraction(1, 3)
     assert [choose_length(corpora, None, limit) for limit in (1000, 10**6)] == [960, 2240]
     assert write_samples(corpora, 64, Wanted(25, 4), load_tokenizer("bytes"), 257, tmp_path / "out") == (25, 4)
     rows = {x: Corpus(f"{tmp_path}/out/{x}").tokens[::64] for x in ("train", "choice", "held_out")}
     assert np.bincount(np.concatenate(list(rows.values()))).tolist() == [0, 15, 15, 3]
     assert {1, 2} <= set(rows["choice"]) & set(rows["held_out"])
+
+
+def test_a_few_longer_documents_do_not_rule_out_the_rest(tmp_path):
+    write_corpus(tmp_path / "text", (np.ones(n, int) for n in [1900] * 100 + [2100] * 8), 257)
+    corpora = {Corpus(str(tmp_path / "text")): Fraction(1)}
+    assert [choose_length(corpora, asked, 8192) for asked in (None, 2048)] == [1856, 2048]
+
+
+def test_short_samples_divide_the_length_and_have_its_longrope_factors(tmp_path):
+    def first_lengths(case):
+        config = published(case, tmp_path / case)
+        return [training_stages(config, n, 90)[0].get("seq_len", n) for n in (4096, 6144, 8192, 10000, 16384)]
+
+    assert first_lengths("Qwen2.5-7B") == [2048, 2048, 2048, 5000, 4096]
+    assert first_lengths(next(x for x in CASES if "Phi" in x and "longrope" in str(CASES[x].published))) == [
+        2048,
+        6144,
+        8192,
+        5000,
+        8192,
+    ]

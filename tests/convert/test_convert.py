@@ -15,6 +15,7 @@ import sksa_train
 from sksa_train.cli.app import app
 from sksa_train.convert import conversion
 from sksa_train.convert.derive import budgets
+from sksa_train.convert.folder import set_up
 from sksa_train.convert.request import Request
 from sksa_train.data.corpus import Corpus
 from sksa_train.data.tokenizer import load_tokenizer
@@ -22,7 +23,10 @@ from sksa_train.errors import UserError
 from sksa_train.evaluate import report
 from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import open_source
+from sksa_train.recipe.loading import load_recipe
+from sksa_train.train.batches import Batches
 from sksa_train.train.logging.metrics import read_metrics
+from sksa_train.train.planning.job import plan_job
 from tests.families.cases import CASES, save_random
 from tests.manual import DOCS
 from tests.train.faults import after_step
@@ -101,6 +105,8 @@ def test_every_family_converts_and_keeps_its_backbone(case, method, convert, tmp
     assert method in model.config.kinds and "dense" not in model.config.kinds
     torch.testing.assert_close(model(ids, sparse=False).logits, theirs(ids).logits, rtol=0, atol=2e-4)
     assert not torch.allclose(model(ids).logits, theirs(ids).logits, atol=1e-3)
+    base = "baseline" if method == "sksa" else "dense"
+    assert f"`{base}` is the base model" in (tmp_path / "run/export/README.md").read_text()
 
 
 def test_a_stop_in_any_stage_and_a_moved_folder_change_nothing(convert, tmp_path, capsys):
@@ -144,6 +150,7 @@ def test_two_ranks_choose_a_layout_and_give_the_result_of_one(convert, inputs, t
         ({"seq_len": 1024}, "to the model's 512"),
         ({"budget": 120}, "--budget 120 and the window cover all 128 tokens"),
         ({"budget": 15, "method": "sksa"}, "budget is 15; use a multiple of 2"),
+        ({"overrides": ["model.dsa.budget=20"]}, "give --budget"),
         ({"data": ["absent.txt"]}, "cannot read absent.txt"),
     ],
 )
@@ -182,3 +189,43 @@ def test_an_export_takes_another_budget_without_training(convert, tmp_path):
     ids = torch.arange(120)[None]
     narrow, wide = (sksa_train.load_model(tmp_path / x)(ids, True).routes[0][0, -1] for x in ("run/export", "wider"))
     assert (len(narrow), len(wide)) == (16, 40) and set(narrow.tolist()) < set(wide.tolist())
+
+
+@pytest.mark.parametrize(("length", "overrides"), [(4096, []), (6144, ["batch_size=3"]), (8192, [])])
+def test_the_last_updates_read_whole_stretches(length, overrides, tmp_path):
+    save_model(tmp_path / "model", max_position_embeddings=8192)
+    (tmp_path / "book.txt").write_bytes(np.random.default_rng(0).integers(97, 123, 98 * length, np.uint8).tobytes())
+    set_up(
+        Request(str(tmp_path / "model"), [str(tmp_path / "book.txt")], tmp_path / "run", 2, length, overrides=overrides)
+    )
+    job = plan_job(load_recipe(str(tmp_path / "run/recipe.yaml")))
+    last = job.stages[-1]
+    packs = [pack for _, batch in Batches(job, 0, 1).from_step(last, last.first_step) for pack in batch.packs]
+    assert [pack.lengths.tolist() for pack in packs] == [[length]] * (27 if overrides else 9)
+
+
+def test_text_that_two_inputs_hold_is_not_both_trained_on_and_held_out(convert, inputs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("book.txt").write_bytes((inputs / "book.txt").read_bytes()[:1400])
+    copy = shutil.copy("book.txt", "copy.txt")
+    assert convert(data=["book.txt", copy], budget=16, steps=12)
+    rows = [Corpus(f"run/samples/{x}").tokens.reshape(-1, 128) for x in ("train", "choice", "held_out")]
+    assert len(np.unique(np.concatenate(rows), axis=0)) == sum(map(len, rows)) == 10
+    Path(copy).unlink()
+    assert convert(data=["book.txt", copy], budget=16, steps=12), "the samples are stored"
+
+
+def test_a_stage_that_is_added_later_gets_a_report_of_its_own(convert, tmp_path, capsys):
+    convert()
+    recipe = yaml.safe_load((path := tmp_path / "run/recipe.yaml").read_text())
+    more = {"name": "more", "train": ["backbone"], "losses": {"lm": 1}, "steps": 1, "lr": 0.01}
+    path.write_text(yaml.safe_dump(recipe | {"stages": [*recipe["stages"], more]}))
+    capsys.readouterr()
+    convert()
+    before, after = (json.loads((tmp_path / f"run/{x}/report.json").read_text()) for x in ("report.earlier", "report"))
+    assert (
+        after["variants"]["baseline"]["data"]
+        == before["variants"]["dense"]["data"]
+        != after["variants"]["dense"]["data"]
+    )
+    assert "--max-loss" not in capsys.readouterr().out
