@@ -28,7 +28,7 @@ def test_the_wheel_has_the_source_the_recipes_and_the_program(installed):
 def test_every_command_runs_from_the_wheel_without_noise(followed, installed):
     assert followed.stdout.startswith(f"package: {installed / 'sksa_train'}\n")
     not_run = {command.callback.__name__ for command in app.registered_commands} - {x[0] for x in followed.steps}
-    assert not_run == {"check", "launch"}  # test_ranks.py runs those
+    assert not_run == {"check", "launch", "convert"}  # test_ranks.py and tests/convert run those
     assert followed.stderr.replace("\n[stopped at the model's length of 128 tokens]\n", "") == ""
     assert LIBRARY_LOG.findall(followed.stdout) == []
 

@@ -27,7 +27,8 @@ from sksa_train.cli.signals import follow_launcher
 signal.signal(signal.SIGTERM, lambda *_: (time.sleep(float(sys.argv[1])), print("saved"), sys.exit()))
 follow_launcher()
 print("ready", flush=True)
-time.sleep(600)
+for _ in range(12000):  # A signal that comes just as one long sleep begins would be handled only after it.
+    time.sleep(0.05)
 """
 
 
