@@ -20,10 +20,11 @@ from sksa_train.parallel.rank_zero import say
 from sksa_train.recipe.loading import apply_override, load_recipe
 from sksa_train.train import run_folder
 from sksa_train.train.planning.job import plan_job
+from sksa_train.train.planning.remarks import HARMLESS_PASSES
 
 STATE, RECIPE, SAMPLES, REPORT = "conversion.json", "recipe.yaml", "samples", "report"
 _VERSION = 1
-_HELD_OUT_BATCHES, _MOST_PASSES = 4, 4
+_HELD_OUT_BATCHES = 4
 _OF_ONE_LAUNCH = ("parallel", "stop_after")  # overrides that the recipe does not keep
 State = dict[str, Any]
 
@@ -101,7 +102,7 @@ def _derive(request: Request, source: Source) -> State:
         f"converting at {length:,} tokens: {found.train} stretches to train on, {found.held_out} to choose the "
         f"budget and {found.held_out} for the report; the settings are in {folder / RECIPE}"
     )
-    if (passes := n_read / n_per_epoch) > _MOST_PASSES:
+    if (passes := n_read / n_per_epoch) > HARMLESS_PASSES:
         say(f"training reads them {passes:.0f} times over; more long text would give better indexers")
     state = {"asked": request.identity, "seq_len": length, "held_out": found.held_out, "budget": request.budget}
     _write_state(folder, state)

@@ -23,7 +23,7 @@ from sksa_train.data.mixture_list import is_mixture_list
 from sksa_train.data.prepare import prepare_corpus, try_each_kind
 from sksa_train.data.tokenizer import Encoder
 from sksa_train.errors import UserError
-from sksa_train.evaluate.texts import longest_length, n_stretches, stretch_starts
+from sksa_train.evaluate.texts import longest_length, n_stretches, stretch_starts, total_stretches
 
 TRAIN, CHOICE, HELD_OUT = "train", "choice", "held_out"
 SHORTEST, LONGEST = 64, 131072  # A length can be asked for from the first on, and is derived up to the second.
@@ -70,13 +70,13 @@ def read_inputs(request: Request, tokenizer: Any, vocab_size: int, scratch: Path
 def choose_length(corpora: Shares, asked: int | None, model_length: int) -> int:
     """Unless one is asked for, the longest that the model allows and that the text has enough stretches of."""
     possible = longest_length(corpora, _FEWEST, asked or min(model_length, LONGEST))
-    found = sum(n_stretches(x, possible) for x in corpora) if possible else 0
+    found = total_stretches(corpora, possible) if possible else 0
     # A few documents that are a little longer than the rest must not rule the rest out.
     if not asked and found < _PLENTY and (usual := longest_length(corpora, 4 * found, possible)) >= 0.75 * possible:
         possible = max(usual, min(possible, _SHORTEST_DERIVED))
     length = asked or possible // _LENGTH_UNIT * _LENGTH_UNIT
     if possible < (needed := asked or min(_SHORTEST_DERIVED, model_length // _LENGTH_UNIT * _LENGTH_UNIT)):
-        found, longest = sum(n_stretches(x, needed) for x in corpora), max(x.longest for x in corpora)
+        found, longest = total_stretches(corpora, needed), max(x.longest for x in corpora)
         lower = f", or lower --seq-len to {possible // 8 * 8} or less" if asked and possible >= SHORTEST else ""
         raise UserError(
             f"the text is too little or too short: a conversion needs {_FEWEST} stretches of {needed:,} tokens, each "

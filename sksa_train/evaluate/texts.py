@@ -11,7 +11,11 @@ from sksa_train.errors import UserError
 
 def longest_length(corpora: Collection[Corpus], count: int, limit: int) -> int:
     """The greatest length up to `limit` of which they have `count` stretches between them."""
-    return bisect(range(1, limit + 1), False, key=lambda length: sum(n_stretches(x, length) for x in corpora) < count)
+    return bisect(range(1, limit + 1), False, key=lambda length: total_stretches(corpora, length) < count)
+
+
+def total_stretches(corpora: Collection[Corpus], length: int) -> int:
+    return sum(n_stretches(corpus, length) for corpus in corpora)
 
 
 def n_stretches(corpus: Corpus, length: int) -> int:

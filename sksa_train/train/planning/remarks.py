@@ -9,7 +9,7 @@ from sksa_train.data.dataset import Dataset, blend
 from sksa_train.train.planning.job import Job
 from sksa_train.train.planning.learning import loss_onsets
 
-_HARMLESS_PASSES = 4
+HARMLESS_PASSES = 4
 
 
 def remarks(job: Job, datasets: Mapping[str, Dataset], passes: Mapping[str, float] | None = None) -> Iterator[str]:
@@ -17,7 +17,7 @@ def remarks(job: Job, datasets: Mapping[str, Dataset], passes: Mapping[str, floa
     yield from _on_length(job)
     yield from _on_idle_losses(job)
     passes = passes or passes_over(job, datasets)
-    if passes and passes[most := max(passes, key=passes.__getitem__)] > _HARMLESS_PASSES:
+    if passes and passes[most := max(passes, key=passes.__getitem__)] > HARMLESS_PASSES:
         yield (
             f"the stages read {most} {passes[most]:,.1f} times over, so the model may learn it by heart; "
             "add data, lower its weight, or train fewer steps"
