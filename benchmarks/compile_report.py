@@ -26,6 +26,7 @@ from sksa_train.ops.runtime.launch import Launch, recording
 from sksa_train.ops.runtime.settings import Settings, trying
 from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.step.function import step_attention, step_routes
+from sksa_train.ops.step.pages import Pages
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.
@@ -91,7 +92,8 @@ def run_operators(shape: Shape, n_tokens: int = 131072) -> None:
             Indexer(indexer.query[:3], index_keys, indexer.weight[:3]), last, shape.top_k, 2, "triton", table
         )
         visibility = Visibility(window[:3], None, Selection(routes, last))
-        step_attention(visibility, keys, "triton", table)(query[:3], keys, keys, visibility, 0.1)
+        stored = keys if table is None else [Pages(keys, table)]
+        step_attention(visibility, stored, "triton")(query[:3], stored, stored, visibility, 0.1)
 
 
 def run_int8_operators(hidden: int, intermediate: int, count: int, top_k: int, dtype: torch.dtype) -> None:

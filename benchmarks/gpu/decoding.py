@@ -14,6 +14,7 @@ from benchmarks.gpu.checks import worst_error
 from benchmarks.gpu.table import Result, Rows, compared, warm_times
 from benchmarks.gpu.workload import Scale, Workload
 from sksa_train.ops.step.function import step_attention, step_routes
+from sksa_train.ops.step.pages import Pages
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Visibility
 from tests.ops import reference
 
@@ -52,8 +53,8 @@ class Layer:
 
     def attend(self, routes: Tensor) -> Tensor:
         visibility = Visibility(self.spans, None, Selection(routes, self.candidates))
-        attention = step_attention(visibility, self.arrays[0], "triton", self.table)
-        return attention(self.query, *self.arrays, visibility, self.scale)
+        key, value = self.arrays if self.table is None else ([Pages(x, self.table)] for x in self.arrays)
+        return step_attention(visibility, key, "triton")(self.query, key, value, visibility, self.scale)
 
     def attend_densely(self) -> Tensor:
         grouped = self.query.unflatten(1, (self.key.shape[2], -1))  # the heads that share a key are its rows

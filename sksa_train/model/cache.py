@@ -1,6 +1,7 @@
 """The decode cache, and the view of new tokens that continues it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,11 +9,10 @@ from torch import Tensor
 
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.sequence.store import Store
-from sksa_train.model.sequence.streams import TEXT, KeyArray, Segments, Stream
-from sksa_train.model.sequence.view import OperatorOptions, View
-from sksa_train.ops.attention.function import Attended
-from sksa_train.ops.step.function import step_attention
-from sksa_train.ops.visibility import Visibility
+from sksa_train.model.sequence.streams import KeyArray, Segments, Stream
+from sksa_train.model.sequence.view import ContinuingView, OperatorOptions, View
+from sksa_train.ops.step.function import step_routes
+from sksa_train.ops.visibility import Candidates, Indexer, Visibility
 
 _WINDOW_ROOM = 64  # tokens between two slides of a window
 _LEAST_GROWTH = 256  # tokens of each sequence
@@ -95,14 +95,14 @@ class Cache:
             store.reorder(source, self.lengths, shared)
 
 
-class CachedView(View):
+class CachedView(ContinuingView):
     """A few more tokens of each sequence. Fetching appends to the cache and returns its arrays."""
 
     def __init__(self, cache: Cache, segments: Segments, chunk_size: int, device: torch.device) -> None:
         super().__init__(segments.stop, chunk_size, device, segments)
         self.decode_cache, self.whole_lengths = cache, cache.whole_lengths
         self.is_step = bool((segments.stop - segments.start == 1).all())
-        self.is_mid_chunk = bool((segments.stop // chunk_size == segments.start // chunk_size).all())
+        self.is_mid_chunk = not segments.end_any(chunk_size)
 
     def _store(self, streams: tuple[Stream, ...]) -> Store:
         return self.cached(streams, lambda: self.decode_cache.store(streams, self.segments.start, self.chunk_size))
@@ -123,28 +123,12 @@ class CachedView(View):
 
         return self.cached(("slots", streams, index), make)
 
-    def chunks(self, layer: int, array: KeyArray, *text: Tensor) -> Sequence[Tensor]:
-        if self.is_mid_chunk:
-            self.fetch(layer, array, text)
-            return ()
-        return self.groups(layer, array, self.chunk_size, *text)
-
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, options: OperatorOptions
+    def select(
+        self, indexer: Indexer, candidates: Candidates, top_k: int, sinks: int, options: OperatorOptions
     ) -> Tensor:
-        if not self.is_step:
-            return super().attend(query, key, value, visibility, options)
-        step = self.cached(("step", id(visibility.spans)), lambda: step_attention(visibility, key, options.backend))
-        return step(query, key, value, visibility, options.scale)
+        if self.is_step:
+            return step_routes(indexer, candidates, top_k, sinks, options.backend)
+        return super().select(indexer, candidates, top_k, sinks, options)
 
-    def attend_over_text(
-        self,
-        layer: int,
-        text: Sequence[Tensor],
-        visibility: Visibility,
-        options: OperatorOptions,
-        known: Attended | None,
-    ) -> Attended:
-        key, value = self.fetch(layer, TEXT, text[1:])
-        out = self.attend(text[0], key, value, visibility, options)
-        return Attended(out, out.new_empty(0))  # Only training reads the log-sum-exp.
+    def attend(self, query: Tensor, key: Any, value: Any, visibility: Visibility, options: OperatorOptions) -> Tensor:
+        return (self.attend_in_step if self.is_step else super().attend)(query, key, value, visibility, options)

@@ -41,6 +41,10 @@ class Visibility(NamedTuple):
     span_bias: Tensor | None = None  # [R] fp32, added to the scaled logits
     selection: Selection | None = None
 
+    def take(self, rows: slice) -> "Visibility":
+        chosen = self.selection and Selection(self.selection.routes[rows], self.selection.candidates.take(rows, rows))
+        return Visibility(self.spans[rows], self.span_bias, chosen)
+
 
 class Indexer(NamedTuple):
     """Index score I[t, b] = sum over heads j of weight[t, j] * ReLU(query[t, j] . key[b])."""

@@ -134,4 +134,4 @@ def test_a_cache_holds_exactly_the_arrays_that_the_layers_declare(name):
     config, cache = CONFIGS[name], Cache()
     model_of(config)(torch.arange(30)[None], cache=cache)
     held = {(*owner, streams) for streams, store in cache.stores.items() for owner in store.arrays}
-    assert held == {(index, *x) for index, layer in enumerate(config.layer_specs) for x in layer.key_arrays(config)}
+    assert held == {(index, *x) for index, layer in enumerate(config.layer_specs) for x in layer.stored(config)}

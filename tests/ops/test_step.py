@@ -6,6 +6,7 @@ import torch
 
 from sksa_train.ops.runtime.launch import recording
 from sksa_train.ops.step.function import step_attention, step_routes
+from sksa_train.ops.step.pages import Pages
 from sksa_train.ops.visibility import Candidates, Indexer, Selection, Visibility
 from tests.ops import reference
 from tests.ops.cases import assert_close, in_fp64, seeds_and_dtypes
@@ -50,7 +51,12 @@ def test_attention_matches_a_dense_mask(seed, dtype, page, backend, device):
         Selection(padded, candidates) if top_k else None,
     )
     (key, value), table = laid_out(arrays, lengths, page, device)
-    out = step_attention(visibility, key, backend, table)(query.to(device), key, value, visibility, 0.2)
+    if page:
+        key, value = [Pages(key, table)], [Pages(value, table)]
+    if page and seed % 4 == 2:  # The second span has pages of its own, of another size.
+        others, table = laid_out(arrays, lengths, 4, device)
+        key, value = ([*x, Pages(other, table)] for x, other in zip((key, value), others, strict=True))
+    out = step_attention(visibility, key, backend)(query.to(device), key, value, visibility, 0.2)
 
     assert out.dtype == dtype
     for row in range(3):
@@ -95,7 +101,8 @@ def sparse_step(query, pages, table, lengths):
     candidates = Candidates(torch.zeros_like(lengths), lengths - 4)
     routes = step_routes(Indexer(query, pages[:, :, 0], query[..., 0]), candidates, 32, 1, "triton", table)
     visibility = Visibility(torch.stack([lengths - 4, lengths], 1)[:, None], None, Selection(routes, candidates))
-    return step_attention(visibility, pages, "triton", table)(query, pages, pages, visibility, 0.25)
+    keys = [Pages(pages, table)]
+    return step_attention(visibility, keys, "triton")(query, keys, keys, visibility, 0.25)
 
 
 def step_inputs(device):

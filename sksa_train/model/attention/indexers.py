@@ -17,7 +17,7 @@ from sksa_train.model.layers.norms import HeadNorm, RMSNorm
 from sksa_train.model.layers.tensor_parallel import TensorParallel
 from sksa_train.model.roles import BIAS, GAIN, amend, declare
 from sksa_train.model.sections import DsaConfig, IndexerConfig, SksaConfig
-from sksa_train.model.sequence.streams import OPEN_CHUNK, KeyArray, Stream
+from sksa_train.model.sequence.streams import OPEN_CHUNK, ItemShapes, KeyArray, Stream
 from sksa_train.model.sequence.view import ALL_ROWS, Subset
 from sksa_train.ops.visibility import Indexer
 
@@ -63,9 +63,10 @@ class IndexerModule(nn.Module):
         raise NotImplementedError
 
     @classmethod
-    def key_arrays(cls, config: "ModelConfig") -> tuple[KeyArray, ...]:
+    def stored(cls, config: "ModelConfig") -> dict[KeyArray, ItemShapes]:
         """What a decode cache holds for it."""
-        return (index_keys(getattr(config, cls.section)),)
+        settings = getattr(config, cls.section)
+        return {index_keys(settings): ((settings.head_dim,),)}
 
     def _head_weights(self, raw: Tensor) -> Tensor:
         return raw.float() * (self.settings.heads * self.settings.head_dim) ** -0.5
@@ -94,8 +95,9 @@ class SummaryIndexer(IndexerModule):
             self.chunk_v_proj = _matrix(hidden, kv_width, "text", bias=bias)
 
     @classmethod
-    def key_arrays(cls, config: "ModelConfig") -> tuple[KeyArray, ...]:
-        return (*super().key_arrays(config), *[INDEXER_OPEN_CHUNK] * (config.sksa.qk_source == "independent"))
+    def stored(cls, config: "ModelConfig") -> dict[KeyArray, ItemShapes]:
+        own_keys = {INDEXER_OPEN_CHUNK: ((config.num_key_value_heads, config.head_dim),) * 2}
+        return super().stored(config) | (own_keys if config.sksa.qk_source == "independent" else {})
 
     def forward(self, inputs: IndexerInputs, rotary: Rotary, rows: Subset) -> Indexer:
         settings, x = self.settings, inputs.text[rows.on_device]

@@ -9,7 +9,7 @@ from sksa_train.model.attention.patterns.routed import Routed
 from sksa_train.model.attention.patterns.sliding import Sliding
 from sksa_train.model.attention.patterns.summarised import Summarised
 from sksa_train.model.sections import IndexerConfig, RopeConfig
-from sksa_train.model.sequence.streams import OPEN_CHUNK, KeyArray
+from sksa_train.model.sequence.streams import OPEN_CHUNK, ItemShapes, KeyArray
 
 if TYPE_CHECKING:
     from sksa_train.model.config import ModelConfig
@@ -64,8 +64,9 @@ class LayerSpec(NamedTuple):
         """Of the indexer that this layer has."""
         return None if self.reuses_routes else self.routed
 
-    def key_arrays(self, config: "ModelConfig") -> tuple[KeyArray, ...]:
-        """All that a decode cache holds for this layer."""
-        indexer = KINDS[self.kind].indexer
-        of_indexer = indexer.key_arrays(config) if indexer and self.indexer else ()
-        return (*self.pattern.key_arrays, *of_indexer, *[OPEN_CHUNK] * config.has_summaries)
+    def stored(self, config: "ModelConfig", tp: int = 1) -> dict[KeyArray, ItemShapes]:
+        """All that a decode cache holds for this layer, on one of `tp` tensor-parallel ranks."""
+        indexer, key_and_value = KINDS[self.kind].indexer, ((config.num_key_value_heads // tp, config.head_dim),) * 2
+        of_indexer = indexer.stored(config) if indexer and self.indexer else {}
+        open_chunk = {OPEN_CHUNK: key_and_value} if config.has_summaries else {}
+        return self.pattern.stored(key_and_value) | of_indexer | open_chunk

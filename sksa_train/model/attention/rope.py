@@ -68,7 +68,7 @@ class Rotary(NamedTuple):
             return view.tensor(short.numpy(), torch.float32), factor
         # The factors follow each document's whole length, so that neither packing nor sharding changes them.
         both = view.tensor(torch.stack([short, self.scaled_frequencies(rope, width, True)[0]]).numpy(), torch.float32)
-        length = view.whole_lengths[view.segments.document[view.produced(unit)[0]]]
+        length = view.whole_length_of_items(unit)
         return both[view.tensor(length > rope.original_max_position_embeddings, torch.int64), None], factor
 
 

@@ -19,8 +19,7 @@ from sksa_train.model.sequence.streams import ALL_TEXT
 from sksa_train.model.sequence.view import ALL_ROWS, NO_ROWS, Subset
 from sksa_train.ops.plan.gathering import exact
 from sksa_train.ops.precomputed import LossWithGradients
-from sksa_train.ops.select.function import first_routes, select_routes
-from sksa_train.ops.step.function import step_routes
+from sksa_train.ops.select.function import first_routes
 from sksa_train.ops.visibility import Indexer, Teacher
 
 
@@ -57,12 +56,11 @@ class Routing:
             self.inputs.state.routes = self.shared.routes
 
     def _select(self) -> Tensor:
-        context, view, settings = self.inputs.context, self.inputs.context.view, self.settings
+        view, settings = self.inputs.context.view, self.settings
         candidates = candidates_for(view, settings)
         if not self.chooses:
             return view.cached(("every route", settings), partial(first_routes, candidates, settings.top_k))
-        arguments = (self.indexer, candidates, settings.top_k, settings.sink_blocks, context.backend)
-        return step_routes(*arguments) if view.is_step else select_routes(*arguments, context.deterministic)
+        return view.select(self.indexer, candidates, settings.top_k, settings.sink_blocks, self.inputs.options)
 
     @torch.no_grad()
     def diagnose(self) -> None:

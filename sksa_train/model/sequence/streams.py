@@ -28,6 +28,10 @@ class Segments(NamedTuple):
         segment = np.repeat(np.arange(len(counts)), counts)
         return segment, np.arange(len(segment)) + (first - starts_of(counts))[segment]
 
+    def end_any(self, unit: int) -> bool:
+        """Whether there is such an item."""
+        return bool((self.stop // unit > self.start // unit).any())
+
 
 class Stream(NamedTuple):
     """Items that rows read, one per `unit` tokens: text keys, index keys, summaries or meta entries.
@@ -53,6 +57,7 @@ class KeyArray(NamedTuple):
     streams: tuple[Stream, ...]
 
 
+ItemShapes = tuple[tuple[int, ...], ...]  # of the tensors that make one item of an array, such as a key and a value
 ALL_TEXT = Stream(1)
 TEXT = KeyArray("text", (ALL_TEXT,))
 OPEN_CHUNK = KeyArray("open chunk", (Stream(1, 0),))  # the tokens whose chunk has no summary yet

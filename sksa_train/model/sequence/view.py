@@ -12,9 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sksa_train.model.sequence.streams import ALL_TEXT, KeyArray, Segments, Stream, padded_lengths, starts_of
+from sksa_train.model.sequence.streams import ALL_TEXT, TEXT, KeyArray, Segments, Stream, padded_lengths, starts_of
 from sksa_train.ops.attention.function import Attended, Exchange, SharedPlan, attend
-from sksa_train.ops.visibility import Visibility
+from sksa_train.ops.select.function import select_routes
+from sksa_train.ops.step.function import step_attention
+from sksa_train.ops.step.pages import Keys
+from sksa_train.ops.visibility import Candidates, Indexer, Visibility
+
+# One integer per row. It is a NumPy array, or a tensor in a view that plans on the device, so formulas on it keep to
+# what both have: operators and `clip`.
+PerRow = Any
 
 
 class Subset(NamedTuple):
@@ -90,6 +97,12 @@ class View:
         host = torch.from_numpy(np.ascontiguousarray(values)).to(dtype)
         return (host.pin_memory() if self.device.type == "cuda" else host).to(self.device, non_blocking=True)
 
+    def stack(self, arrays: Sequence[PerRow], axis: int) -> PerRow:
+        return np.stack(arrays, axis)
+
+    def candidates(self, origin: PerRow, counts: PerRow, block_size: int) -> Candidates:
+        return Candidates(self.tensor(origin), self.tensor(counts), block_size, np.stack([origin, counts]))
+
     def subset(self, rows: np.ndarray) -> Subset:
         return Subset(self.tensor(rows, torch.int64), rows)
 
@@ -121,6 +134,10 @@ class View:
         """The position of the last token of each item that is produced here."""
         return (self.produced(unit)[1] + 1) * unit - 1
 
+    def whole_length_of_items(self, unit: int) -> np.ndarray:
+        """For each of those items, the length that LongRoPE takes its document to have."""
+        return self.whole_lengths[self.segments.document[self.produced(unit)[0]]]
+
     def chunks(self, layer: int, array: KeyArray, *text: Tensor) -> Sequence[Tensor]:
         """[text rows, ...] -> [summary rows, C, ...]. A cache keeps the rows of an unfinished chunk in `array`."""
         return [x.unflatten(0, (self.n_text // self.chunk_size, self.chunk_size)) for x in text]
@@ -146,8 +163,11 @@ class View:
         counts = self.segments.stop // stream.unit
         return Reach(starts_of(counts), int(counts.sum()))
 
-    def fetch(self, layer: int, array: KeyArray, *entries: Sequence[Tensor]) -> Sequence[Tensor]:
-        """From each stream's items that these rows produce to those that they read, joined in one array."""
+    def fetch(self, layer: int, array: KeyArray, *entries: Sequence[Tensor]) -> Sequence[Any]:
+        """From each stream's items that these rows produce to those that they read, joined in one array.
+
+        The results are for `select` and `attend`. A view of pages gives no tensors, but the means to read them.
+        """
         fetched = [self.reach(stream).fetch(*items) for stream, items in zip(array.streams, entries, strict=True)]
         return fetched[0] if len(fetched) == 1 else [torch.cat(parts) for parts in zip(*fetched, strict=True)]
 
@@ -160,9 +180,13 @@ class View:
         """The same for each text row, of a stream that is fetched alone."""
         return self.origins((stream,))[0, self.segment]
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, options: OperatorOptions
+    def select(
+        self, indexer: Indexer, candidates: Candidates, top_k: int, sinks: int, options: OperatorOptions
     ) -> Tensor:
+        """The rows' routes, from index keys that have been fetched."""
+        return select_routes(indexer, candidates, top_k, sinks, options.backend, options.deterministic)
+
+    def attend(self, query: Tensor, key: Any, value: Any, visibility: Visibility, options: OperatorOptions) -> Tensor:
         """Attention over keys that have been fetched."""
         return attend(query, key, value, visibility, **options._asdict()).out
 
@@ -178,3 +202,35 @@ class View:
         query, key, value = text
         exchange = self.reach(ALL_TEXT).exchange
         return attend(query, key, value, visibility, exchange=exchange, known=known, **options._asdict())
+
+
+class ContinuingView(View):
+    """More tokens of sequences whose earlier keys are stored. Its `fetch` adds to the store."""
+
+    def chunks(self, layer: int, array: KeyArray, *text: Tensor) -> Sequence[Tensor]:
+        if self.is_mid_chunk:
+            self.fetch(layer, array, text)
+            return ()
+        return self.groups(layer, array, self.chunk_size, *text)
+
+    def attend_in_step(
+        self, query: Tensor, key: Keys, value: Keys, visibility: Visibility, options: OperatorOptions
+    ) -> Tensor:
+        """For rows that are each the one new token of a sequence."""
+
+        def make() -> tuple[Tensor, Any]:  # Holding the spans keeps their id from being used again.
+            return visibility.spans, step_attention(visibility, key, options.backend)
+
+        return self.cached(("step", id(visibility.spans)), make)[1](query, key, value, visibility, options.scale)
+
+    def attend_over_text(
+        self,
+        layer: int,
+        text: Sequence[Tensor],
+        visibility: Visibility,
+        options: OperatorOptions,
+        known: Attended | None,
+    ) -> Attended:
+        key, value = self.fetch(layer, TEXT, text[1:])
+        out = self.attend(text[0], key, value, visibility, options)
+        return Attended(out, out.new_empty(0))  # Only training reads the log-sum-exp.

@@ -29,17 +29,17 @@ def _attend_to(
     return softmax_step(state, products, scale * LOG2_E, v)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "first_share", "all_shares"])
 def step_attention_kernel(
     Q, K, V, Table, Spans, SpanBias, Routes, Origins, Counts, Partial, PartialLse,
-    key_strides, value_strides, table_stride, scale,
+    key_strides, value_strides, table_stride, first_share, all_shares, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
     V_DIM: tl.constexpr, V_PADDED: tl.constexpr, SPANS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
     PAGE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Heads that share a key, over one share of their row's keys. The log-sum-exp is in base 2.
 
-    The strides are a page's, a key's and a head's.
+    The strides are a page's, a key's and a head's. Several launches may fill a head's `all_shares` results.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PARTS: tl.constexpr = (GROUP + ROWS - 1) // ROWS
@@ -72,8 +72,9 @@ def step_attention_kernel(
 
     total, peak, mass = state
     divisor = tl.where(mass == 0, 1.0, mass)
-    store_rows(Partial, heads * shares + share, member < GROUP, total / divisor[:, None], V_DIM, V_PADDED)
-    tl.store(PartialLse + heads * shares + share, peak + tl.log2(divisor), mask=member < GROUP)
+    result = heads * all_shares + first_share + share
+    store_rows(Partial, result, member < GROUP, total / divisor[:, None], V_DIM, V_PADDED)
+    tl.store(PartialLse + result, peak + tl.log2(divisor), mask=member < GROUP)
 
 
 @triton.jit(do_not_specialize=["shares"])

@@ -1,5 +1,7 @@
 """Launching a decoding step's kernels. Grids follow from shapes alone."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from sksa_train.ops.runtime.settings import padded_dim
 from sksa_train.ops.select.function import first_routes
 from sksa_train.ops.select.launcher import index_shapes, write_top_k
 from sksa_train.ops.step.kernels import merge_shares_kernel, step_attention_kernel, step_scores_kernel
+from sksa_train.ops.step.pages import Keys
 from sksa_train.ops.visibility import Candidates, Indexer, Visibility
 
 _PROGRAMS = 528  # four for each multiprocessor of an H100, to keep enough loads under way
@@ -37,51 +40,70 @@ def _longest(pages: Tensor, table: Tensor | None, n_rows: int) -> int:
     return pages.shape[1] * table.shape[1] if table is not None else ceil_div(pages.shape[1], n_rows)
 
 
-def attend_step(
-    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float, table: Tensor | None
-) -> Tensor:
-    key, value = _in_pages(key, table), _in_pages(value, table)
-    (n_rows, heads, dim), (kv_heads, v_dim), (spans, span_bias, selection) = query.shape, value.shape[2:], visibility
-    rows, columns = min(64, padded_dim(heads // kv_heads)), _step_keys(key, value)
+class _Source(NamedTuple):
+    """What one launch reads."""
+
+    key: Tensor
+    value: Tensor
+    table: Tensor | None
+    visibility: Visibility
+
+
+def _sources(key: Keys, value: Keys, visibility: Visibility) -> list[_Source]:
+    if isinstance(key, Tensor):
+        assert isinstance(value, Tensor)
+        return [_Source(_in_pages(key, None), _in_pages(value, None), None, visibility)]
+    spans, bias, _ = visibility
+    by_span = (Visibility(spans[:, i, None], None if bias is None else bias[i, None]) for i in range(len(key)))
+    parts = [visibility] if len(key) == 1 else by_span
+    return [_Source(k.array, v.array, k.table, part) for k, v, part in zip(key, value, parts, strict=True)]
+
+
+def attend_step(query: Tensor, key: Keys, value: Keys, visibility: Visibility, scale: float) -> Tensor:
+    sources, (n_rows, heads, dim) = _sources(key, value, visibility), query.shape
+    kv_heads, v_dim = sources[0].value.shape[2:]
+    rows, columns = min(64, padded_dim(heads // kv_heads)), _step_keys(*sources[0][:2])
     groups = kv_heads * ceil_div(heads // kv_heads, rows)
-    steps = ceil_div(_longest(key, table, n_rows), 2 * columns)
-    shares = max(1, min(_MOST_SHARES, _PROGRAMS // (n_rows * groups), steps))
-    routes, origins, counts = (
-        (None,) * 3 if selection is None else (x.contiguous() for x in (selection.routes, *selection.candidates[:2]))
-    )
-    out = query.new_empty(n_rows, heads, v_dim)
-    partial_lse = query.new_empty(n_rows, heads, shares, dtype=torch.float32)
-    partial = out if shares == 1 else partial_lse.new_empty(*partial_lse.shape, v_dim)
+    most = max(1, min(_MOST_SHARES // len(sources), _PROGRAMS // (n_rows * groups)))
+    shares = [min(most, ceil_div(_longest(x.key, x.table, n_rows), 2 * columns)) for x in sources]
+    out, n_shares = query.new_empty(n_rows, heads, v_dim), sum(shares)
+    partial_lse = query.new_empty(n_rows, heads, n_shares, dtype=torch.float32)
+    partial = out if n_shares == 1 else partial_lse.new_empty(*partial_lse.shape, v_dim)
     widths = {"V_DIM": v_dim, "V_PADDED": padded_dim(v_dim)}
-    launch(
-        step_attention_kernel,
-        (n_rows, groups, shares),
-        *(query.contiguous(), key, value),
-        Spans=spans.contiguous(),
-        SpanBias=span_bias,
-        Routes=routes,
-        Origins=origins,
-        Counts=counts,
-        Partial=partial,
-        PartialLse=partial_lse,
-        key_strides=key.stride()[:3],
-        value_strides=value.stride()[:3],
-        scale=scale,
-        **_table_arguments(key, table),
-        **widths,
-        HEADS=heads,
-        KV_HEADS=kv_heads,
-        DIM=dim,
-        PADDED=padded_dim(dim),
-        SPANS=spans.shape[1],
-        TOP_K=0 if routes is None else routes.shape[1],
-        BLOCK=1 if selection is None else selection.candidates.block_size,
-        ROWS=rows,
-        COLUMNS=columns,
-        STAGES=2,
-    )
-    if shares > 1:
-        launch(merge_shares_kernel, (n_rows * heads,), partial, partial_lse, out, shares, **widths, ROWS=_MOST_SHARES)
+    for index, (keys, values, table, (spans, span_bias, selection)) in enumerate(sources):
+        selected = () if selection is None else (selection.routes, *selection.candidates[:2])
+        routes, origins, counts = [x.contiguous() for x in selected] or (None,) * 3
+        launch(
+            step_attention_kernel,
+            (n_rows, groups, shares[index]),
+            *(query.contiguous(), keys, values),
+            Spans=spans.contiguous(),
+            SpanBias=span_bias,
+            Routes=routes,
+            Origins=origins,
+            Counts=counts,
+            Partial=partial,
+            PartialLse=partial_lse,
+            key_strides=keys.stride()[:3],
+            value_strides=values.stride()[:3],
+            first_share=sum(shares[:index]),
+            all_shares=n_shares,
+            scale=scale,
+            **_table_arguments(keys, table),
+            **widths,
+            HEADS=heads,
+            KV_HEADS=kv_heads,
+            DIM=dim,
+            PADDED=padded_dim(dim),
+            SPANS=spans.shape[1],
+            TOP_K=0 if routes is None else routes.shape[1],
+            BLOCK=1 if selection is None else selection.candidates.block_size,
+            ROWS=rows,
+            COLUMNS=columns,
+            STAGES=2,
+        )
+    if n_shares > 1:
+        launch(merge_shares_kernel, (n_rows * heads,), partial, partial_lse, out, n_shares, **widths, ROWS=_MOST_SHARES)
     return out
 
 

@@ -1,26 +1,26 @@
 """The decoding kernels' PyTorch twin."""
 
+from collections.abc import Hashable, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sksa_train.ops.select.function import select_routes
+from sksa_train.ops.step.pages import Keys, Pages
 from sksa_train.ops.visibility import Candidates, Indexer, Visibility
 
 
-def _take(array: Tensor, at: Tensor, table: Tensor | None) -> Tensor:
-    """Each row's keys `at` [rows, n], as [rows, n, ...]."""
-    if table is None:
-        return array.index_select(0, at.flatten()).unflatten(0, at.shape)
-    return array[table.long().gather(1, at // array.shape[1]), at % array.shape[1]]
+def _each_row(at: Tensor) -> Tensor:
+    return torch.arange(len(at), device=at.device)[:, None]
 
 
 def torch_step_routes(indexer: Indexer, candidates: Candidates, top_k: int, sinks: int, table: Tensor | None) -> Tensor:
     if table is not None:
-        origin, counts = candidates[:2]
+        (origin, counts), pages = candidates[:2], Pages(indexer.key, table)
         ids = torch.arange(max(1, int(counts.max())), device=counts.device)
         at = origin[:, None] + ids.minimum(counts[:, None] - 1).clamp(min=0)
-        indexer = indexer._replace(key=_take(indexer.key, at, table).flatten(0, 1))
+        indexer = indexer._replace(key=pages.take(pages.places(_each_row(at), at)).flatten(0, 1))
         candidates = Candidates(torch.arange(len(at), device=at.device).to(origin) * len(ids), counts)
     return select_routes(indexer, candidates, top_k, sinks, "torch")
 
@@ -28,16 +28,18 @@ def torch_step_routes(indexer: Indexer, candidates: Candidates, top_k: int, sink
 class TorchStepAttention:
     """It lists the rows' keys and gathers them. Without routes or pages, it reads them where they lie."""
 
-    def __init__(self, visibility: Visibility, key: Tensor, table: Tensor | None) -> None:
-        spans, selection, dtype = visibility.spans.long(), visibility.selection, key.dtype
-        self.table, n_keys = table, len(key) if table is None else table.shape[1] * key.shape[1]
+    def __init__(self, visibility: Visibility, key: Keys, dtype: torch.dtype) -> None:
+        self.spans = spans = visibility.spans.long()
+        selection, n_keys = visibility.selection, len(key)
         self.n_routes = min(selection.routes.shape[1], int(selection.candidates.counts.max())) if selection else 0
         self.last: tuple[Tensor, Tensor, Tensor] | None = None
-        self.gathers = self.n_routes > 0 or table is not None
+        self.places: dict[Hashable, Tensor] = {}  # of the last listing
+        self.gathers = self.n_routes > 0 or not isinstance(key, Tensor)
         if self.gathers:
             width = int((spans[..., 1] - spans[..., 0]).max()) if spans.shape[1] else 0
             at = spans[..., :1] + torch.arange(width, device=spans.device)
-            self.listed, seen = at.flatten(1).clamp(max=n_keys - 1), at < spans[..., 1:]
+            # A place past a span's end may hold anything, and 0 times NaN is NaN. So the last key fills in.
+            self.listed, seen = at.minimum(spans[..., 1:] - 1).clamp(min=0).flatten(1), at < spans[..., 1:]
         else:
             spans = spans - torch.arange(0, n_keys, n_keys // len(spans), device=spans.device)[:, None, None]
             bounds = spans.cpu().flatten(0, 1).numpy()
@@ -62,21 +64,35 @@ class TorchStepAttention:
         routes, (origin, _, size, _) = visibility.selection
         if self.last is None or self.last[0] is not routes:
             ids = routes[:, : self.n_routes, None].expand(-1, -1, size)
-            chosen = (ids.clamp(min=0) + origin[:, None, None]) * size + torch.arange(size, device=ids.device)
+            chosen = (ids + origin[:, None, None]) * size + torch.arange(size, device=ids.device)
+            chosen = torch.where(ids < 0, self.spans[:, :1, 1:] - 1, chosen)
             unused = torch.where(ids < 0, -torch.inf, self.shift).to(self.mask.dtype).reshape(len(ids), 1, 1, -1)
             self.last = routes, torch.cat([self.listed, chosen.flatten(1)], 1), torch.cat([self.mask, unused], -1)
+            self.places = {}
         return self.last[1:]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scale: float) -> Tensor:
-        batch, mask = len(query), self.mask
-        if self.gathers:
-            at, mask = self._listing(visibility)
-            key, value = (_take(x, at, self.table) for x in (key, value))
-            if self.table is not None:  # a page's unused part may hold anything, and 0 times NaN is NaN
-                unseen = mask.isneginf().view(batch, -1, 1, 1)
-                key, value = key.masked_fill_(unseen, 0), value.masked_fill_(unseen, 0)
-        else:
-            key, value = (x.view(batch, -1, *x.shape[1:])[:, self.hull] for x in (key, value))
+    def _from_pages(self, streams: Sequence[Pages], at: Tensor) -> Tensor:
+        taken = []
+        for span, (pages, items) in enumerate(zip(streams, at.chunk(len(streams), 1), strict=True)):
+            if (span, pages.layout) not in self.places:
+                self.places[span, pages.layout] = pages.places(_each_row(at), items)
+            taken.append(pages.take(self.places[span, pages.layout]))
+            if len(streams) > 1:  # An empty span has no key to fill in.
+                taken[-1][self.spans[:, span, 0] >= self.spans[:, span, 1]] = 0
+        return taken[0] if len(taken) == 1 else torch.cat(taken, 1)
+
+    def _read(self, keys: Keys, at: Tensor | None) -> Tensor:
+        """[rows, keys, heads, d]"""
+        if not isinstance(keys, Tensor):
+            assert at is not None
+            return self._from_pages(keys, at)
+        if at is None:
+            return keys.view(len(self.spans), -1, *keys.shape[1:])[:, self.hull]
+        return keys.index_select(0, at.flatten()).unflatten(0, at.shape)
+
+    def __call__(self, query: Tensor, keys: Keys, values: Keys, visibility: Visibility, scale: float) -> Tensor:
+        at, mask = self._listing(visibility) if self.gathers else (None, self.mask)
+        batch, key, value = len(query), self._read(keys, at), self._read(values, at)
         # The heads that share a key head are its rows.
         grouped = query.reshape(batch, key.shape[2], -1, query.shape[2])
         out = F.scaled_dot_product_attention(grouped, key.transpose(1, 2), value.transpose(1, 2), mask, scale=scale)

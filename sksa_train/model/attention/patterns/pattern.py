@@ -11,8 +11,8 @@ from sksa_train.model.attention.rope import Rotary
 from sksa_train.model.attention.summaries import Heads, SummaryRows
 from sksa_train.model.context import ForwardContext, LayerState
 from sksa_train.model.layers.factory import Factory
-from sksa_train.model.sequence.streams import ALL_TEXT, TEXT, KeyArray
-from sksa_train.model.sequence.view import OperatorOptions, View
+from sksa_train.model.sequence.streams import ALL_TEXT, TEXT, ItemShapes, KeyArray
+from sksa_train.model.sequence.view import OperatorOptions, PerRow, View
 from sksa_train.ops.attention.function import Attended, attend_causally, has_vendor_kernel
 from sksa_train.ops.visibility import Visibility
 
@@ -62,6 +62,10 @@ class KeyPattern:
         """What it fetches, and so what a decode cache holds for it."""
         return (TEXT,)
 
+    def stored(self, key_and_value: ItemShapes) -> dict[KeyArray, ItemShapes]:
+        """Those arrays, each with the shapes of an item."""
+        return dict.fromkeys(self.key_arrays, key_and_value)
+
     @property
     def in_dense_model(self) -> "KeyPattern":
         """The layer's pattern before it was converted, which distillation's teacher has."""
@@ -92,9 +96,9 @@ class KeyPattern:
 DENSE = KeyPattern()
 
 
-def span_table(view: View, *bounds: tuple[np.ndarray, np.ndarray]) -> Tensor:
+def span_table(view: View, *bounds: tuple[PerRow, PerRow]) -> Tensor:
     """From each span's starts and stops, per row, to the [rows, spans, 2] of a `Visibility`."""
-    return view.tensor(np.array(bounds).transpose(2, 0, 1))
+    return view.tensor(view.stack([view.stack(pair, 1) for pair in bounds], 1))
 
 
 def dense_visibility(view: View) -> Visibility:

@@ -18,7 +18,7 @@ from sksa_train.model.attention.patterns.pattern import (
 )
 from sksa_train.model.sections import IndexerConfig
 from sksa_train.model.sequence.streams import ALL_TEXT, Stream
-from sksa_train.model.sequence.view import View
+from sksa_train.model.sequence.view import PerRow, View
 from sksa_train.ops.visibility import Candidates, Selection, Visibility
 
 
@@ -46,9 +46,9 @@ class Routed(KeyPattern):
         return super().attend(inputs)
 
 
-def candidate_counts(position: np.ndarray, indexer: IndexerConfig) -> np.ndarray:
+def candidate_counts(position: PerRow, indexer: IndexerConfig) -> PerRow:
     """How many blocks lie wholly before each position's local window."""
-    return np.maximum(0, position - indexer.local_window + 1) // indexer.block_size
+    return (position - (indexer.local_window - 1)).clip(min=0) // indexer.block_size
 
 
 def has_choice(view: View, indexer: IndexerConfig) -> bool:
@@ -56,9 +56,8 @@ def has_choice(view: View, indexer: IndexerConfig) -> bool:
     return bool(view.lengths.max(initial=0) > indexer.first_position_with(indexer.top_k + 1))
 
 
-def _candidates(view: View, block_size: int, counts: np.ndarray) -> Candidates:
-    origin = view.origin(Stream(block_size))
-    return Candidates(view.tensor(origin), view.tensor(counts), block_size, np.stack([origin, counts]))
+def _candidates(view: View, block_size: int, counts: PerRow) -> Candidates:
+    return view.candidates(view.origin(Stream(block_size)), counts, block_size)
 
 
 def candidates_for(view: View, indexer: IndexerConfig) -> Candidates:

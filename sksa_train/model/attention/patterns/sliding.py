@@ -44,7 +44,7 @@ class Sliding(KeyPattern):
         return Milestones(skips_text=self.window)
 
     def keys_read(self, position: np.ndarray, sparse: bool) -> np.ndarray:
-        return np.minimum(position + 1, self.window)
+        return (position + 1).clip(max=self.window)
 
     def visibility(self, view: View) -> Visibility:
         def make() -> Visibility:

@@ -21,8 +21,8 @@ from sksa_train.model.attention.rope import rotate
 from sksa_train.model.attention.summaries import SummaryRows, pool_groups
 from sksa_train.model.layers.factory import Factory, Linear
 from sksa_train.model.roles import Role, amend, declare
-from sksa_train.model.sequence.streams import KeyArray, Stream
-from sksa_train.model.sequence.view import View
+from sksa_train.model.sequence.streams import ItemShapes, KeyArray, Stream
+from sksa_train.model.sequence.view import PerRow, View
 from sksa_train.ops.visibility import Visibility
 
 if TYPE_CHECKING:
@@ -61,6 +61,12 @@ class Summarised(KeyPattern):
     def key_arrays(self) -> tuple[KeyArray, ...]:
         return (self.keys, self.open_group) if self.pools else (self.keys,)
 
+    def stored(self, key_and_value: ItemShapes) -> dict[KeyArray, ItemShapes]:
+        shapes = super().stored(key_and_value)
+        if self.pools and self.pooling != "mean":
+            shapes[self.open_group] += ((1 if self.pooling == "scalar" else math.prod(key_and_value[0]),),)
+        return shapes
+
     @property
     def kernel_call(self) -> KernelCall:
         return KernelCall(len(self.keys.streams), self.mass_correction, exchanges_keys=False)
@@ -69,9 +75,9 @@ class Summarised(KeyPattern):
         slides, pooled = (self.chunk_size * (self.window_chunks + chunks) for chunks in (1, self.group_size))
         return Milestones(slides, slides, pooled if self.pools else math.inf)
 
-    def bounds(self, position: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    def bounds(self, position: PerRow) -> list[tuple[PerRow, PerRow]]:
         """For each stream of `keys`, the start and the stop of what these positions read."""
-        w, zero = np.maximum(0, position // self.chunk_size - self.window_chunks), np.zeros_like(position)
+        w, zero = (position // self.chunk_size - self.window_chunks).clip(min=0), position * 0
         text, m = (w * self.chunk_size, position + 1), w // self.group_size
         return [text, (m * self.group_size, w), (zero, m)] if self.pools else [text, (zero, w)]
 

@@ -1,0 +1,1 @@
+"""The vLLM plugin. All but `pages` needs vLLM."""
