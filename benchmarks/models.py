@@ -4,18 +4,23 @@ The GPU check uses this, so it imports nothing that needs the trainer's packages
 """
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from sksa_train.model.config import ModelConfig, RopeConfig, SksaConfig, SummaryConfig
+from sksa_train.convert.derive import indexer_layers, indexer_settings
+from sksa_train.model.config import DsaConfig, ModelConfig, RopeConfig, SksaConfig, SummaryConfig
 from sksa_train.model.context import ForwardContext
-from sksa_train.model.decoder import CausalLM
+from sksa_train.model.decoder import CausalLM, Decoder
 from sksa_train.model.layers.int8 import Int8Factory
 from sksa_train.model.sequence.view import View
 from sksa_train.model.tensors import initial_value, tensor_specs
 from sksa_train.ops.int8.function import quantize_rows
 from sksa_train.ops.lm_loss import IGNORE
+from sksa_train.ops.runtime.probes import drifting_indexer
+from sksa_train.ops.visibility import Indexer
 
 # SmolLM2-135M's widths, 8 layers deep.
 SMALL = ModelConfig(
@@ -135,3 +140,23 @@ def dense_step(model: torch.nn.Module, tokens: np.ndarray, recompute: bool) -> C
         return loss.detach()
 
     return step
+
+
+def as_converted(dense: ModelConfig, length: int, budget: int) -> ModelConfig:
+    """With the indexers that `convert` would give it."""
+    dsa = DsaConfig(budget=budget, **indexer_settings(dense, "dsa", length))
+    return replace(dense, layers="dsa", indexer_layers=tuple(indexer_layers(dense)), dsa=dsa)
+
+
+def use_drifting_routes(decoder: Decoder, length: int) -> None:
+    """Random indexers choose unlike trained ones. So after their work, the generator's outputs are used."""
+    config, like = decoder.config, decoder.norm.weight
+    wanted = drifting_indexer(length, length, config.dsa.heads, config.dsa.head_dim, like.device, like.dtype)
+
+    def replaced(_: object, inputs: tuple[Any, ...], own: Indexer) -> Indexer:
+        view = inputs[1].view
+        rows = view.tensor(view.position, torch.int64)
+        return Indexer(*(y[rows[: len(x)]] for x, y in zip(own, wanted, strict=True)))
+
+    for index in config.indexers:
+        decoder.layers[index].self_attn.indexer.register_forward_hook(replaced)

@@ -14,15 +14,12 @@ from torch import Tensor
 
 from benchmarks.gpu.table import Result, Rows, compared
 from benchmarks.gpu.workload import Scale
-from benchmarks.models import QWEN3_4B, new_dense_model
+from benchmarks.models import QWEN3_4B, as_converted, new_dense_model, use_drifting_routes
 from benchmarks.timing import best_times
-from sksa_train.convert.derive import indexer_layers, indexer_settings
 from sksa_train.model.cache import Cache
-from sksa_train.model.config import DsaConfig, ModelConfig
+from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.ops.runtime.fusion import set_fusion
-from sksa_train.ops.runtime.probes import drifting_indexer
-from sksa_train.ops.visibility import Indexer
 
 _SEQUENCES, _STEPS = 3, 8
 _LAYERS = 9  # of 36, which are all alike: the whole model's dense prefill would take half a minute
@@ -34,8 +31,7 @@ def _config(scale: Scale) -> ModelConfig:
     if scale.device.type != "cuda":
         heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": scale.dim}
         dense = replace(dense, vocab_size=64, hidden_size=16, intermediate_size=16, num_hidden_layers=2, **heads)
-    dsa = DsaConfig(budget=scale.dsa.budget, **indexer_settings(dense, "dsa", scale.tokens))
-    return replace(dense, layers="dsa", indexer_layers=tuple(indexer_layers(dense)), dsa=dsa)
+    return as_converted(dense, scale.tokens, scale.dsa.budget)
 
 
 def _timed(scale: Scale, call: Callable[[Tensor, Any], Any], new_cache: Callable[[], Any]) -> Times:
@@ -68,16 +64,7 @@ def _our_times(scale: Scale) -> Times:
         model = CausalLM(config, dtype=scale.dtype)
     for name, parameter in model.named_parameters():
         parameter.normal_(float(name.endswith("norm.weight")), 0.02)
-    wanted = drifting_indexer(length, length, config.dsa.heads, config.dsa.head_dim, scale.device, scale.dtype)
-
-    def replaced(_: object, inputs: tuple[Any, ...], own: Indexer) -> Indexer:
-        view = inputs[1].view
-        return Indexer(
-            *(y[view.tensor(view.position[: len(x)], torch.int64)] for x, y in zip(own, wanted, strict=True))
-        )
-
-    for index in config.indexers:
-        model.model.layers[index].self_attn.indexer.register_forward_hook(replaced)
+    use_drifting_routes(model.model, length)
     run = partial(model, backend="triton", logits_to_keep=1)
     return _timed(scale, lambda ids, held: run(ids, cache=held).logits, partial(Cache, length))
 

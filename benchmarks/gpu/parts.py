@@ -28,6 +28,7 @@ TESTS = {
     "other slabs": ("ops/test_slabs", "not attention"),
     "whole models": ("model/test_decoder", "triton and published"),
     "the cache": ("model/test_cache", "triton or kernels"),
+    "pages, and a step in a CUDA graph": ("serve/test_pages", "triton or graph"),
     "int8 operators": ("ops/test_int8", "triton and not torch.float16"),
     "int8 models": ("model/layers/test_int8", "triton and not torch.float16"),
     "the start-of-run check": ("ops/test_self_check", ""),

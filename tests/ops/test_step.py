@@ -97,6 +97,14 @@ def test_a_bias_is_not_rounded_to_bf16(group_size, with_routes, backend, device)
     assert out.abs().max() < 1e-4
 
 
+def test_a_row_without_candidates_ignores_its_routes(backend, device):
+    """Both rows read keys 0 and 1 once: the first as a span, and the second by a route and a span."""
+    value = torch.tensor([1.0, -1, 1, -1], device=device).view(4, 1, 1).repeat(1, 1, 8)
+    selection = Selection(ints([[0], [0]], device), Candidates(ints([0, 2], device), ints([0, 1], device)))
+    visibility = Visibility(ints([[[0, 2]], [[3, 4]]], device), None, selection)
+    assert not step_attention(visibility, value, backend)(value[:2], value * 0, value, visibility, 1.0).any()
+
+
 def sparse_step(query, pages, table, lengths):
     candidates = Candidates(torch.zeros_like(lengths), lengths - 4)
     routes = step_routes(Indexer(query, pages[:, :, 0], query[..., 0]), candidates, 32, 1, "triton", table)

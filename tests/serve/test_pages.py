@@ -27,9 +27,11 @@ def serve(paging, sequences, seed):
     """All logits, through batches that mix steps with pieces of any size, in any order."""
     draw, logits = random.Random(seed), [[] for _ in sequences]
     while waiting := [row for row, ids in enumerate(sequences) if paging.lengths[row] < len(ids)]:
-        sizes = [1] if draw.random() < 0.6 else [1, 1, 2, 7, 8, 9, 30]
+        waiting = waiting[: 2 + paging.lengths[0] // 40]  # Short sequences join long ones.
         rows = draw.sample(waiting, draw.randint(1, len(waiting)))
-        pieces = {row: sequences[row][paging.lengths[row] :][: draw.choice(sizes)] for row in rows}
+        n_decoding = draw.randint(len(rows) // 2, len(rows))
+        sizes = [1] * n_decoding + draw.choices([1, 2, 2, 3, 8, 9, 30], k=len(rows) - n_decoding)
+        pieces = {row: sequences[row][paging.lengths[row] :][:n] for row, n in zip(rows, sizes, strict=True)}
         for row, out in paging.advance(pieces, draw.randint(0, 2), draw.choice([1, 150, 1000])).items():
             logits[row].append(out)
     return [torch.cat(x).cpu() for x in logits]
@@ -37,9 +39,9 @@ def serve(paging, sequences, seed):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_any_batching_gives_each_sequence_its_whole_forward(name):
-    model, ids = random_model(**MODELS[name]), random_ids(4, 170)
-    sequences = [row[:n] for row, n in zip(ids, (170, 131, 64, 17), strict=True)]
-    for sequence, logits in zip(sequences, serve(Paging(model, 4, 170), sequences, 0), strict=True):
+    model, ids = random_model(**MODELS[name]), random_ids(6, 170)
+    sequences = [row[:n] for row, n in zip(ids, (170, 131, 64, 17, 40, 33), strict=True)]
+    for sequence, logits in zip(sequences, serve(Paging(model, 6, 170), sequences, 0), strict=True):
         torch.testing.assert_close(logits, model(sequence[None]).logits[0], rtol=0, atol=1e-4)
 
 

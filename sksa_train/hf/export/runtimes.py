@@ -6,6 +6,7 @@ from sksa_train.hf.export.config import export_obstacle
 from sksa_train.model.config import ModelConfig
 
 TRANSFORMERS, KSA, STOCK = "transformers", "KSA's runtime (export --target ksa)", "stock engines"
+VLLM = "vLLM, with the plugin of sksa-train[vllm]"
 
 
 def loadable_by(config: ModelConfig, int8: bool = False) -> dict[str, str | None]:
@@ -13,6 +14,7 @@ def loadable_by(config: ModelConfig, int8: bool = False) -> dict[str, str | None
     obstacle = export_obstacle(config)
     return {
         TRANSFORMERS: obstacle,
+        VLLM: obstacle,
         KSA: obstacle or "it has no int8" * int8 or "; ".join(ksa_obstacles(config)) or None,
         STOCK: obstacle or (None if is_stock(config) else "no stock architecture computes this model"),
     }
@@ -22,6 +24,8 @@ def describe_runtimes(config: ModelConfig, for_ksa: bool = False, int8: bool = F
     reasons = loadable_by(config, int8)
     if for_ksa:
         reasons[TRANSFORMERS] = "not until KSA's Python files are copied in, and then with `trust_remote_code`"
+    if is_stock(config):
+        del reasons[VLLM]  # It is among the stock engines.
     needs = {}
     if int8 and is_stock(config):
         needs[TRANSFORMERS] = ", with trust_remote_code" if config.expert_layers else ", with compressed-tensors"

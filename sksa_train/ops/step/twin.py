@@ -61,12 +61,13 @@ class TorchStepAttention:
         if not self.n_routes:
             return self.listed, self.mask
         assert visibility.selection is not None
-        routes, (origin, _, size, _) = visibility.selection
+        routes, (origin, counts, size, _) = visibility.selection
         if self.last is None or self.last[0] is not routes:
             ids = routes[:, : self.n_routes, None].expand(-1, -1, size)
             chosen = (ids + origin[:, None, None]) * size + torch.arange(size, device=ids.device)
-            chosen = torch.where(ids < 0, self.spans[:, :1, 1:] - 1, chosen)
-            unused = torch.where(ids < 0, -torch.inf, self.shift).to(self.mask.dtype).reshape(len(ids), 1, 1, -1)
+            is_unused = (ids < 0) | (ids >= counts[:, None, None])
+            chosen = torch.where(is_unused, self.spans[:, :1, 1:] - 1, chosen)
+            unused = torch.where(is_unused, -torch.inf, self.shift).to(self.mask.dtype).reshape(len(ids), 1, 1, -1)
             self.last = routes, torch.cat([self.listed, chosen.flatten(1)], 1), torch.cat([self.mask, unused], -1)
             self.places = {}
         return self.last[1:]

@@ -23,6 +23,8 @@ class StepView(PagedView):
     """
 
     is_step, is_one_document = True, False
+    segment: PerRow
+    position: PerRow
 
     def __init__(
         self,
