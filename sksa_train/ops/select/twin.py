@@ -61,6 +61,14 @@ def _top_ids(scores: np.ndarray, top_k: int) -> np.ndarray:
     return found.reshape(n_rows, top_k) - np.arange(n_rows)[:, None] * width
 
 
+def best_candidates(scores: Tensor, count: np.ndarray, top_k: int, sinks: int) -> np.ndarray:
+    """Routes from scores [rows, width], of which each row's first `count` [rows, 1] are candidates. It spoils them."""
+    ranked, fewest = scores.nan_to_num_().numpy(), count.min()  # a diverged indexer must still name real blocks
+    ranked[:, :sinks] = np.inf
+    ranked[:, fewest:][np.arange(fewest, ranked.shape[1]) >= count] = -np.inf
+    return _top_ids(ranked, top_k)
+
+
 @torch.autocast("cpu", enabled=False)
 def select_blocks(indexer: Indexer, candidates: Candidates, routes: Tensor, sinks: int, deterministic: bool) -> Tensor:
     for rows, is_real in _batches(candidates):
@@ -69,8 +77,5 @@ def select_blocks(indexer: Indexer, candidates: Candidates, routes: Tensor, sink
         keys = _keys(indexer.key, candidates.origin.numpy()[rows[:, 0]], int(count.max()))
         parts = keys.split(_SCORE_COLUMNS * _TILE // rows.size, 1)
         joined = torch.cat([merge_heads(head_scores(query, exact(k)), weight) for k in parts], 2).flatten(0, 1)
-        scores, fewest = joined.nan_to_num_().numpy(), count.min()  # a diverged indexer must still name real blocks
-        scores[:, :sinks] = np.inf
-        scores[:, fewest:][np.arange(fewest, keys.shape[1]) >= count] = -np.inf
-        routes.numpy()[rows[is_real]] = _top_ids(scores, routes.shape[1])[is_real.ravel()]
+        routes.numpy()[rows[is_real]] = best_candidates(joined, count, routes.shape[1], sinks)[is_real.ravel()]
     return routes

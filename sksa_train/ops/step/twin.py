@@ -2,27 +2,36 @@
 
 from collections.abc import Hashable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sksa_train.ops.select.function import select_routes
+from sksa_train.ops.plan.gathering import exact
+from sksa_train.ops.plan.tiles import ceil_div
+from sksa_train.ops.select.function import first_routes, select_routes
+from sksa_train.ops.select.twin import best_candidates
 from sksa_train.ops.step.pages import Keys, Pages
 from sksa_train.ops.visibility import Candidates, Indexer, Visibility
 
 
-def _each_row(at: Tensor) -> Tensor:
-    return torch.arange(len(at), device=at.device)[:, None]
+def _scores_in_pages(query: Tensor, weight: Tensor, array: Tensor, pages: np.ndarray) -> Tensor:
+    """One row's, for all the items of these pages. Each run of neighbouring pages is one product, with no copy."""
+    runs = np.split(pages, np.flatnonzero(np.diff(pages) != 1) + 1)
+    products = torch.cat([exact(array[run[0] : run[-1] + 1]) @ exact(query).T for run in runs])
+    return products.relu_().flatten(0, 1) @ weight.to(products.dtype)
 
 
 def torch_step_routes(indexer: Indexer, candidates: Candidates, top_k: int, sinks: int, table: Tensor | None) -> Tensor:
-    if table is not None:
-        (origin, counts), pages = candidates[:2], Pages(indexer.key, table)
-        ids = torch.arange(max(1, int(counts.max())), device=counts.device)
-        at = origin[:, None] + ids.minimum(counts[:, None] - 1).clamp(min=0)
-        indexer = indexer._replace(key=pages.take(pages.places(_each_row(at), at)).flatten(0, 1))
-        candidates = Candidates(torch.arange(len(at), device=at.device).to(origin) * len(ids), counts)
-    return select_routes(indexer, candidates, top_k, sinks, "torch")
+    if table is None:
+        return select_routes(indexer, candidates, top_k, sinks, "torch")
+    routes, size, pages = first_routes(candidates, top_k), indexer.key.shape[1], table.cpu().numpy()
+    for row, (origin, count) in enumerate(zip(candidates.origin.tolist(), candidates.counts.tolist(), strict=True)):
+        if count > top_k:
+            own = pages[row, : ceil_div(origin + count, size)]
+            scores = _scores_in_pages(indexer.query[row], indexer.weight[row], indexer.key, own)[None, origin:].cpu()
+            routes[row] = torch.from_numpy(best_candidates(scores, np.array([[count]]), top_k, sinks)[0])
+    return routes
 
 
 class TorchStepAttention:
@@ -76,7 +85,7 @@ class TorchStepAttention:
         taken = []
         for span, (pages, items) in enumerate(zip(streams, at.chunk(len(streams), 1), strict=True)):
             if (span, pages.layout) not in self.places:
-                self.places[span, pages.layout] = pages.places(_each_row(at), items)
+                self.places[span, pages.layout] = pages.places(torch.arange(len(at), device=at.device)[:, None], items)
             taken.append(pages.take(self.places[span, pages.layout]))
             if len(streams) > 1:  # An empty span has no key to fill in.
                 taken[-1][self.spans[:, span, 0] >= self.spans[:, span, 1]] = 0
