@@ -29,7 +29,8 @@ from sksa_train.data.builtin import builtin_files
 from sksa_train.hf.export.config import write_config
 from sksa_train.model.config import ModelConfig
 
-_BLOCK, _BUDGET = 128, 2048
+_BLOCK = 128  # a multiple of the block sizes that vLLM chooses
+_BUDGET = 2048
 
 
 class Speed(NamedTuple):
@@ -38,14 +39,28 @@ class Speed(NamedTuple):
     overall: float  # the same, with the time that the prompts took
 
 
+def _replace_routes(length: int) -> None:
+    """As the model is built, since a CUDA graph would not see a later change."""
+    from vllm import ModelRegistry
+
+    from sksa_train.serve.model import ServedModel
+
+    class WithDriftingRoutes(ServedModel):
+        def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+            use_drifting_routes(self.model, length)
+
+    ModelRegistry.register_model("SksaForCausalLM", WithDriftingRoutes)
+
+
 def measure(model: str, prompts: list[list[int]], n_answer: int, settings: dict[str, Any]) -> Speed:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM, SamplingParams
 
     length = len(prompts[0]) + n_answer
-    llm = LLM(model, skip_tokenizer_init=True, max_model_len=length, block_size=_BLOCK, **settings)
-    if settings.get("load_format") == "dummy" and llm.model_config.hf_config.model_type == "sksa":
-        llm.apply_model(lambda served: use_drifting_routes(served.model, length))
+    if settings.get("load_format") == "dummy":
+        _replace_routes(length)
+    llm = LLM(model, skip_tokenizer_init=True, max_model_len=length, **settings)
 
     def seconds(batch: list[list[int]], n_tokens: int, cached: int) -> float:
         greedy = SamplingParams(temperature=0, max_tokens=n_tokens, ignore_eos=True, detokenize=False)

@@ -19,6 +19,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayer
 
 from sksa_train.serve.pages.layout import PagedStream, block_tokens
 
+_BLOCK_TOKENS = 64  # Smaller blocks make long tables, and larger ones waste more in each window.
 _MOST_GROUPS = 16  # Each has a block table, which the scheduler and every step must look after.
 _WORTHWHILE = 0.95  # of a request's memory with fewer groups
 LayerConfigs = dict[str, KVCacheLayerConfig]
@@ -47,6 +48,10 @@ class _Backend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[_Builder]:
         return _Builder
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return _BLOCK_TOKENS
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:

@@ -87,7 +87,7 @@ class ServedModel(nn.Module):
         return StepView(batch.seq_lens, longest, self.most_tokens, self.shape.chunk_size, pages_of, self._constants)
 
     def _mixed_view(self, start: np.ndarray, stop: np.ndarray, device: torch.device, pages_of: PagesOf) -> View:
-        return MixedView(start, stop, self.most_tokens, self.shape.chunk_size, device, pages_of, self.most_tokens)
+        return MixedView(start, stop, self.most_tokens, self.shape, device, pages_of, self.most_tokens)
 
     def _pages(self, batches: dict[str, CommonAttentionMetadata], longest: int) -> PagesOf:
         @cache  # Layers with one table get one object, and so share what is worked out from it.

@@ -58,7 +58,7 @@ class Paging:
             tables = {stream: torch.nn.functional.pad(x, (0, 0, 0, padding)) for stream, x in tables.items()}
             view = self.step_view(lengths.int().to(self.device), tables)
         else:
-            sizes = (self.most_tokens, self.model.config.chunk_size, self.device)
+            sizes = (self.most_tokens, self.model.config, self.device)
             view = MixedView(start, start + counts, *sizes, self.pages_of(tables), most_keys or self.most_tokens)
         return dict(zip(rows, self.run(tokens, view)[: counts.sum()].split(counts.tolist()), strict=True))
 

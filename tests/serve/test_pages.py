@@ -67,6 +67,17 @@ def test_a_sequence_may_read_pages_that_another_fills_in_the_same_batch():
     torch.testing.assert_close(logits[1], model(ids).logits[1, 48:], rtol=0, atol=1e-4)
 
 
+def test_a_few_tokens_after_a_long_context_copy_none_of_it(monkeypatch):
+    monkeypatch.setattr("sksa_train.serve.pages.mixed._MOST_SCORES", 1500)  # three rows at a time
+    model, ids, taken = random_model(layers="dsa", indexer_layers=[1, 0, 0, 1, 0]), random_ids(2, 500), []
+    paging = Paging(model, 2, 500)
+    paging.advance({0: ids[0, :495], 1: ids[1, :492]})
+    monkeypatch.setattr(Pages, "take", lambda *x, real=Pages.take: taken.append(x[1].shape[-1]) or real(*x))
+    logits = paging.advance({0: ids[0, 495:], 1: ids[1, 492:]})
+    torch.testing.assert_close(logits[1], model(ids).logits[1, 492:], rtol=0, atol=1e-4)
+    assert set(taken) == {model.config.dsa.budget}
+
+
 class HostReads(TorchDispatchMode):
     """It lists the operators that take a tensor from the host and give one on the device."""
 

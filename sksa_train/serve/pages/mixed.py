@@ -1,5 +1,6 @@
 """The view of a batch with pieces of prompts in it, which is planned on the host."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,12 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sksa_train.model.config import ModelConfig
 from sksa_train.model.sequence.streams import Segments, Stream, starts_of
 from sksa_train.model.sequence.view import OperatorOptions
 from sksa_train.ops.attention.function import SharedPlan
 from sksa_train.ops.step.function import step_routes
+from sksa_train.ops.step.pages import Pages
 from sksa_train.ops.visibility import Candidates, Indexer, Visibility
 from sksa_train.serve.pages.view import PagedView, PagesOf, Stored
+
+_FEW_ROWS = 64  # A piece with more is never read in place.
+_MOST_SCORES = 2**24  # that the rows of one call in place may need, which take 12 bytes each
 
 
 class _Part(NamedTuple):
@@ -22,12 +28,23 @@ class _Part(NamedTuple):
     rows: slice
 
 
-class MixedView(PagedView):
-    """Any number of new tokens of each sequence.
+def _rows_worth_a_copy(config: ModelConfig, lengths: np.ndarray) -> np.ndarray:
+    """From so many rows of a sequence on, reading in place moves more bytes than reading and writing a copy."""
+    by_row = held = np.zeros(len(lengths))
+    key_and_value = 2 * config.num_key_value_heads * config.head_dim
+    for layer, count in Counter(config.layer_specs).items():
+        index = lengths // layer.indexer.block_size * layer.indexer.head_dim if layer.indexer else 0
+        by_row = by_row + count * (index + key_and_value * layer.pattern.keys_read(lengths - 1, config.sparse))
+        held = held + count * (index + key_and_value * layer.pattern.keys_read(lengths - 1, False))
+    return 2 * held / np.maximum(1, by_row)
 
-    The first sequences, as far as they have one token each, are decoding, and read their pages in place. For the others
-    a layer copies the keys within reach into one array, as the tiles of a prompt's rows read most of them. It does so
-    for `most_keys` tokens at a time, since many sequences may share the pages of one long prefix.
+
+class MixedView(PagedView):
+    """Any number of new tokens of each sequence. A server puts the sequences with the fewest first.
+
+    The first ones, which decode or add a little to a long context, read their pages in place, a row at a time. For the
+    others a layer copies the keys within reach into one array, as the tiles of a prompt's rows read most of them. It
+    does so for `most_keys` tokens at a time, since many sequences may share the pages of one long prefix.
     """
 
     def __init__(
@@ -35,24 +52,33 @@ class MixedView(PagedView):
         start: np.ndarray,
         stop: np.ndarray,
         whole_length: int,
-        chunk_size: int,
+        config: ModelConfig,
         device: torch.device,
         pages_of: PagesOf,
         most_keys: int,
     ) -> None:
-        super().__init__(stop, chunk_size, device, Segments(np.arange(len(stop)), start, stop))
-        self.pages_of, self.whole_lengths = pages_of, np.full_like(stop, whole_length)
-        self.is_mid_chunk = not self.segments.end_any(chunk_size)
-        self.n_decoding = int(np.cumprod(stop - start == 1).sum())
-        self._parts = list(self._prompt_parts(most_keys))
+        super().__init__(stop, config.chunk_size, device, Segments(np.arange(len(stop)), start, stop))
+        self.pages_of, self.whole_lengths, counts = pages_of, np.full_like(stop, whole_length), stop - start
+        self.is_mid_chunk = not self.segments.end_any(config.chunk_size)
+        is_few = np.minimum.accumulate(counts <= _FEW_ROWS) & (counts < _rows_worth_a_copy(config, stop))
+        n_in_place, first_rows = int(np.flatnonzero(is_few).max(initial=-1)) + 1, np.r_[0, counts.cumsum()].tolist()
+        n_rows, at_once = first_rows[n_in_place], max(1, _MOST_SCORES // int(stop.max()))
+        self._in_place = [slice(row, min(row + at_once, n_rows)) for row in range(0, n_rows, at_once)]
+        self._parts = list(self._prompt_parts(n_in_place, first_rows, most_keys))
 
-    def _prompt_parts(self, most_keys: int) -> Iterator[_Part]:
-        first_rows = np.r_[0, np.cumsum(self.segments.stop - self.segments.start)].tolist()
-        first, n_sequences = self.n_decoding, len(self.lengths)
-        while first < n_sequences:
+    def _prompt_parts(self, first: int, first_rows: list[int], most_keys: int) -> Iterator[_Part]:
+        while first < len(self.lengths):
             stop = first + max(1, int((np.cumsum(self.lengths[first:]) <= most_keys).sum()))
             yield _Part(range(first, stop), slice(first_rows[first], first_rows[stop]))
             first = stop
+
+    def _by_row(self, stored: Stored, rows: slice) -> list[Pages]:
+        """With a table row for each of these rows."""
+
+        def of_rows(table: Tensor) -> Tensor:
+            return self.cached(("table", id(table), rows), lambda: table[self.tensor(self.segment[rows], torch.int64)])
+
+        return [Pages(array, of_rows(table)) for array, table in stored.pages]
 
     def _copied(self, streams: tuple[Stream, ...], part: _Part) -> list[Segments]:
         """Per stream, the items of each sequence that a part's copy has room for."""
@@ -73,18 +99,28 @@ class MixedView(PagedView):
         return self.cached(("origins", streams), make)
 
     def _copy(self, stored: Stored, part: _Part) -> Tensor:
+        # Only the last part's places are kept for the next layer, as all parts' would grow with the requests.
+        kept = self.cached("copied", dict[Any, Any])
+        if kept.get("part") != part:
+            kept.clear()
+            kept["part"] = part
         copies = []
-        for index, (stream, pages) in enumerate(zip(*stored, strict=True)):
-            if (key := ("copied", stored.streams, index, pages.layout, part.sequences)) not in self._cache:
-                copied = self._copied(stored.streams, part)[index]
-                segment, item = copied.items(1)
-                sequence = copied.document[segment]
-                # A place that is not written yet may hold anything, and tiles read it. So the last item fills in.
-                made = self.lengths - self.lengths % (1 if stream.unit == 1 else self.chunk_size)
-                item = np.minimum(item, np.maximum(0, made // stream.unit - 1)[sequence])
-                self._cache[key] = pages.places(*(self.tensor(x, torch.int64) for x in (sequence, item)))
-            copies.append(pages.take(self._cache[key]))
+        for index, pages in enumerate(stored.pages):
+            if (key := (stored.streams, index, pages.layout)) not in kept:
+                kept[key] = self._places_of(pages, stored.streams[index], self._copied(stored.streams, part)[index])
+            copies.append(pages.take(kept[key]))
         return copies[0] if len(copies) == 1 else torch.cat(copies)
+
+    def _places_of(self, pages: Pages, stream: Stream, copied: Segments) -> Tensor:
+        """The host says only where each sequence's items start, since there are as many as the context is long."""
+        sequence, first, stop = copied
+        # A place that is not written yet may hold anything, and tiles read it. So the last item fills in.
+        made = self.lengths[sequence] - self.lengths[sequence] % (1 if stream.unit == 1 else self.chunk_size)
+        by_sequence = [stop - first, sequence, first - starts_of(stop - first), np.maximum(0, made // stream.unit - 1)]
+        counts, *others = self.tensor(np.array(by_sequence), torch.int64)
+        segment = torch.repeat_interleave(counts, output_size=(total := int((stop - first).sum())))
+        rows, shift, last = (x[segment] for x in others)
+        return pages.places(rows, (torch.arange(total, device=self.device) + shift).minimum(last))
 
     def select(
         self, indexer: Indexer, candidates: Candidates, top_k: int, sinks: int, options: OperatorOptions
@@ -95,9 +131,9 @@ class MixedView(PagedView):
             return Indexer(indexer.query[rows], key, indexer.weight[rows]), candidates.take(rows, rows), top_k, sinks
 
         routes = []
-        if self.n_decoding:
-            ((array, table),) = stored.pages
-            routes.append(step_routes(*of_rows(slice(self.n_decoding), array), options.backend, table))
+        for rows in self._in_place:
+            ((array, table),) = self._by_row(stored, rows)
+            routes.append(step_routes(*of_rows(rows, array), options.backend, table))
         for part in self._parts:
             routes.append(super().select(*of_rows(part.rows, self._copy(stored, part)), options))
         return routes[0] if len(routes) == 1 else torch.cat(routes)
@@ -105,11 +141,14 @@ class MixedView(PagedView):
     def attend(
         self, query: Tensor, key: Stored, value: Stored, visibility: Visibility, options: OperatorOptions
     ) -> Tensor:
-        outs, rows = [], slice(self.n_decoding)
-        if self.n_decoding:
-            spans = self.cached(("decoding", id(visibility.spans)), lambda: visibility.spans[rows])
-            decoding = visibility.take(rows)._replace(spans=spans)
-            outs.append(self.attend_in_step(query[rows], key.pages, value.pages, decoding, options))
+        outs = []
+        for rows in self._in_place:
+            own = visibility.take(rows)
+            # Layers with the same spans get the same tensor, and so share what is worked out from it.
+            own = own._replace(spans=self._cache.setdefault(("spans", id(visibility.spans), rows), own.spans))
+            outs.append(
+                self.attend_in_step(query[rows], self._by_row(key, rows), self._by_row(value, rows), own, options)
+            )
         # Layers that share routes share one plan for each part.
         shared = options.shared_plan or SharedPlan()
         shared.planned = shared.planned or [SharedPlan() for _ in self._parts]

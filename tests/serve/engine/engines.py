@@ -94,13 +94,26 @@ def check_scheduling(llm, reference, n_tokens):
     assert second[0].num_cached_tokens >= 120
 
 
-if __name__ == "__main__":  # The runner is chosen when vLLM is imported, so the other one needs a process.
+def check_as_on_a_gpu(folder):
+    """The runner for GPUs with our kernels, and then with the scheduling and warm-ups that vLLM leaves out on a CPU."""
+    from vllm.v1.worker.gpu import warmup
+    from vllm_test_platform.platform import TorchPlatform
+
     from sksa_train.ops.runtime.launch import recording
     from sksa_train.serve.model import ServedModel
 
-    ServedModel.backend = "triton"
-    with engine(sys.argv[1], max_model_len=192) as llm, recording() as launches:
-        fill_with_nan(llm)
-        check_scheduling(llm, in_transformers(sys.argv[1]), 4)
-        runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
-        print(*(x.__name__ for x in type(runner).__mro__), *{x.kernel.__name__ for x in launches})
+    ServedModel.backend, TorchPlatform.schedules_ahead = "triton", True
+    with engine(folder, max_model_len=192) as llm:
+        worker = llm.llm_engine.model_executor.driver_worker.worker
+        with recording() as launches:
+            fill_with_nan(llm)
+            check_scheduling(llm, in_transformers(folder), 4)
+        ServedModel.backend = "torch"
+        worker.model_runner.profile_run()
+        warmup.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
+        parts = (*type(worker.model_runner).__mro__, type(llm.llm_engine.engine_core.engine_core.scheduler))
+        print(*(x.__name__ for x in parts), *{x.kernel.__name__ for x in launches})
+
+
+if __name__ == "__main__":  # The runner is chosen when vLLM is imported, so the other one needs a process.
+    check_as_on_a_gpu(sys.argv[1])

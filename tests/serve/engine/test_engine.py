@@ -61,7 +61,9 @@ def test_the_runner_for_gpus_with_our_kernels(every_kind):
     command = [sys.executable, "-m", "tests.serve.engine.engines", every_kind]
     run = subprocess.run(command, env=interpreted, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert {"GPUModelRunner", "step_attention_kernel", "step_scores_kernel"} <= set(run.stdout.split())
+    assert {"GPUModelRunner", "AsyncScheduler", "step_attention_kernel", "step_scores_kernel"} <= set(
+        run.stdout.split()
+    )
 
 
 def test_two_tensor_parallel_ranks(every_kind):

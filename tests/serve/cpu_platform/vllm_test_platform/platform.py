@@ -6,6 +6,8 @@ _CACHE_BYTES = 4 * 2**30
 
 
 class TorchPlatform(CpuPlatform):
+    schedules_ahead = False  # vLLM does so on a GPU, and one test asks for it.
+
     @property
     def supported_dtypes(self):
         return [torch.float32, torch.bfloat16, torch.float16]  # vLLM casts an fp32 model to the first
@@ -32,3 +34,4 @@ class TorchPlatform(CpuPlatform):
         vllm_config.kernel_config.enable_jit_warmup = False
         cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or _CACHE_BYTES
         super().check_and_update_config(vllm_config)
+        vllm_config.scheduler_config.async_scheduling = cls.schedules_ahead
