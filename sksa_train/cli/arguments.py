@@ -9,3 +9,5 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 SourceName = Annotated[
     str, typer.Argument(metavar="SOURCE", help="An export, a run, a checkpoint, or a Hugging Face folder or hub name.")
 ]
+Split = Annotated[str | None, typer.Option(metavar="NAME", help="Of a Hugging Face dataset. By default `train`.")]
+Subset = Annotated[str | None, typer.Option(metavar="NAME", help="Of a Hugging Face dataset that has several configs.")]

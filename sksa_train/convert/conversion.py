@@ -14,11 +14,11 @@ from sksa_train.convert.request import Request
 from sksa_train.convert.samples import CHOICE, HELD_OUT, TRAIN
 from sksa_train.convert.search import Loss, cheapest, losses_on
 from sksa_train.data.corpus import Corpus
-from sksa_train.data.tokenizer import Encoder, load_tokenizer
+from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.evaluate import report
 from sksa_train.evaluate.inputs import Settings
-from sksa_train.evaluate.retrieval import fits
+from sksa_train.evaluate.retrieval import Asker
 from sksa_train.evaluate.summary import summary_lines
 from sksa_train.hf.sources import open_source
 from sksa_train.parallel.mesh import compute_dtype, from_all_ranks, host_group, join_job
@@ -101,7 +101,7 @@ def _report(request: Request, state: State, job: Job) -> report.Report:
         seq_len=length,
         samples=state["held_out"],
         baseline=job.recipe.init if differs else None,
-        retrieval=fits(Encoder(load_tokenizer(str(folder / EXPORT))), length),
+        retrieval=Asker(load_tokenizer(str(folder / EXPORT))).fits(length),
         retrieval_lengths=[length],
         depths=_DEPTHS,
         trials=_TRIALS,

@@ -38,9 +38,9 @@ def set_up(request: Request) -> State:
                 raise UserError(f"--output: {folder} holds {name} but is not a conversion; choose another folder")
     elif (state := _read_state(folder)).get("asked"):
         for option, value in request.identity.items():
-            if not is_same(state["asked"][option], value):
+            if not is_same(before := state["asked"].get(option), value):
                 raise UserError(
-                    f"{folder} was begun with {option} {state['asked'][option]}, and now has {value}; keep that, or "
+                    f"{folder} was begun with {option} {before}, and now has {value}; keep that, or "
                     "choose another --output. For another budget, `sksa-train export --budget` needs no training"
                 )
         return state

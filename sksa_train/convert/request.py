@@ -23,6 +23,8 @@ class Request:
     text_key: str = "text"
     include: Sequence[str] = ()
     overrides: Sequence[str] = ()
+    split: str | None = None
+    subset: str | None = None
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -32,7 +34,7 @@ class Request:
             "--data": list(map(absolute, self.data)),
             "--include": [*self.include],
         }
-        names = ("max_loss", "seq_len", "budget", "steps", "method", "text_key")
+        names = ("max_loss", "seq_len", "budget", "steps", "method", "text_key", "split", "subset")
         return options | {f"--{name.replace('_', '-')}": getattr(self, name) for name in names}
 
 

@@ -5,6 +5,7 @@ One trains the indexers, one chooses the budget, and one is for the report. No t
 
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +19,14 @@ from sksa_train.data.builtin import BUILTIN, prepare_builtin
 from sksa_train.data.contents import verify
 from sksa_train.data.corpus import Corpus, is_corpus, write_batches
 from sksa_train.data.dataset import Dataset, blend
+from sksa_train.data.hub_datasets import Part
 from sksa_train.data.inputs import find_inputs
 from sksa_train.data.mixture_list import is_mixture_list
 from sksa_train.data.prepare import prepare_corpus, try_each_kind
 from sksa_train.data.tokenizer import Encoder
 from sksa_train.errors import UserError
 from sksa_train.evaluate.texts import longest_length, n_stretches, stretch_starts, total_stretches
+from sksa_train.parallel.rank_zero import say
 
 TRAIN, CHOICE, HELD_OUT = "train", "choice", "held_out"
 SHORTEST, LONGEST = 64, 131072  # A length can be asked for from the first on, and is derived up to the second.
@@ -44,7 +47,7 @@ class Wanted(NamedTuple):
 def read_inputs(request: Request, tokenizer: Any, vocab_size: int, scratch: Path) -> Shares:
     """Each `--data` has the same share. Text is tokenised into `scratch`."""
     texts = {
-        name: find_inputs([Path(name)], request.include)
+        name: find_inputs([Path(name)], request.include, part=Part(request.split, request.subset))
         for name in request.data
         if name not in BUILTIN and not is_corpus(name) and not is_mixture_list(name)
     }
@@ -58,7 +61,9 @@ def read_inputs(request: Request, tokenizer: Any, vocab_size: int, scratch: Path
         elif name in texts:
             with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
                 task = bar.add_task("tokenising", total=sum(file.size for file in texts[name]))
-                prepare_corpus(texts[name], request.text_key, tokenizer, prefix, lambda n: bar.advance(task, n))  # noqa: B023
+                advance = partial(bar.advance, task)
+                if note := prepare_corpus(texts[name], request.text_key, tokenizer, prefix, advance).note:
+                    say(f"note: {name}: {note}")
         data = Dataset(str(prefix) if name in BUILTIN or name in texts else name)
         data.check(vocab_size, tokenizer=tokenizer)
         for corpus in data.shares:

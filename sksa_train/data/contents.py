@@ -41,7 +41,7 @@ def content_hash(corpus: Corpus, findings: Sequence[Findings], vocab_size: int) 
     rest, manifest = iter(findings), corpus.manifest
     by_file = {file: [next(rest) for _ in range(file.n_blocks)] for file in corpus.files}
     hashes = {file: joined_hash(found.hash for found in blocks) for file, blocks in by_file.items()}
-    recorded = (manifest.tokens_hash, manifest.index_hash) if manifest else (None, None)
+    recorded = (manifest.tokens_hash, manifest.index_hash, manifest.mask_hash) if manifest else (None, None)
     for file, expected in zip(corpus.files, recorded, strict=False):
         if expected and hashes[file] != expected:
             raise UserError(

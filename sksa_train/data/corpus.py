@@ -6,8 +6,10 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
@@ -18,12 +20,12 @@ import xxhash
 from sksa_train.data.files import File, file_hash
 from sksa_train.data.index import Index, token_dtype, write_index
 from sksa_train.data.manifest import MANIFEST, Manifest, read_manifest
-from sksa_train.data.tokenizer import Encoder, vocabulary_hash
+from sksa_train.data.tokenizer import Encoded, Encoder, vocabulary_hash
 from sksa_train.errors import UserError
 
 TOKENS, INDEX, FLAT_META, LOSS_MASK = ".bin", ".idx", ".bin.meta", "_loss_mask.bin"
 _FLAT_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
-_SCANNED_TOKENS = 2**20
+_SCANNED_TOKENS, _SAMPLED_TOKENS = 2**20, 2**14
 _BLOCK_DOCUMENTS = 2**16
 _WRITING = "writing.lock"
 
@@ -74,6 +76,8 @@ class Corpus:
         self.manifest = read_manifest(manifest) if manifest.exists() else None
         if self.manifest and (self.manifest.documents, self.manifest.tokens) != (self.n_documents, self.n_tokens):
             raise UserError(f"{manifest} describes another corpus than {tokens}; remove it, or prepare both again")
+        if self.has_examples and not self.mask_file:
+            raise UserError(f"{mask} does not exist, so questions would be targets too; copy it with the rest")
         self.files = [file for file in (self.token_file, index.file if index else None, self.mask_file) if file]
         # Unchanged for as long as nothing touches the files.
         self.stamp = xxhash.xxh3_128_hexdigest(os.fsencode(f"{self.dtype} {[file.stamp for file in self.files]}"))
@@ -94,6 +98,19 @@ class Corpus:
         if n_bytes % dtype.itemsize:
             raise UserError(f"{self._file(TOKENS)} ends in the middle of a {name}; copy it again, or correct {meta}")
         return dtype
+
+    @property
+    def has_examples(self) -> bool:
+        """Whether its documents are examples, such as chats, of which a sample holds each whole or not at all."""
+        return self.manifest is not None and self.manifest.targets is not None
+
+    @property
+    def target_share(self) -> float:
+        """Of its tokens. Where no manifest counts them, it is of an even sample."""
+        if self.manifest and self.manifest.targets is not None:
+            return self.manifest.targets / self.n_tokens
+        mask = self.loss_mask
+        return 1.0 if mask is None else float(mask[:: self.n_tokens // _SAMPLED_TOKENS | 1].astype(bool).mean())
 
     @property
     def tokens(self) -> np.ndarray:
@@ -192,26 +209,33 @@ def write_corpus(prefix: Path, documents: Iterable[np.ndarray], vocab_size: int)
     write_batches(prefix, ((document, np.array([len(document)])) for document in documents), vocab_size)
 
 
-def write_batches(
-    prefix: Path, batches: Iterable[tuple[np.ndarray, np.ndarray]], vocab_size: int, tokenizer: Any = None
-) -> Manifest:
-    """A batch is documents end to end, and their lengths. Nothing at the prefix changes until all are written."""
-    dtype, n_documents, n_tokens, largest = token_dtype(vocab_size), 0, 0, 0
+def write_batches(prefix: Path, batches: Iterable[tuple[Any, ...]], vocab_size: int, tokenizer: Any = None) -> Manifest:
+    """A batch has the fields of `Encoded`. Nothing at the prefix changes until all are written."""
+    dtype, n_documents, n_tokens, n_targets, largest = token_dtype(vocab_size), 0, 0, 0, 0
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with _scratch_folder(prefix) as scratch:
-        staged = {suffix: scratch / suffix for suffix in (TOKENS, MANIFEST, INDEX)}
-        with staged[TOKENS].open("wb") as out, staged[INDEX].open("wb") as index, TemporaryFile(dir=scratch) as spool:
-            for tokens, lengths in batches:
+        staged = {suffix: scratch / suffix for suffix in (TOKENS, LOSS_MASK, MANIFEST, INDEX)}
+        with ExitStack() as files:
+            out, mask, index = (files.enter_context(staged[x].open("wb")) for x in (TOKENS, LOSS_MASK, INDEX))
+            spool = files.enter_context(TemporaryFile(dir=scratch))
+            for tokens, lengths, targets in starmap(Encoded, batches):
                 if ((stored := np.asarray(tokens).astype(dtype)) != tokens).any() or stored.min(initial=0) < 0:
                     raise UserError(f"{prefix}: ids must be whole numbers from 0 to vocab_size - 1 ({vocab_size - 1})")
                 out.write(stored.tobytes())
                 spool.write(lengths.astype("<i4").tobytes())
                 n_documents, n_tokens = n_documents + len(lengths), n_tokens + len(tokens)
                 largest = int(np.max(tokens, initial=largest))
+                if targets is not None:
+                    mask.write(targets.astype(dtype).tobytes())
+                    n_targets += int(targets.sum())
             write_index(index, spool, dtype)
         name, spelling = (None, None) if tokenizer is None else (tokenizer.name_or_path, vocabulary_hash(tokenizer))
         hashes = file_hash(staged[TOKENS]), file_hash(staged[INDEX])
         manifest = Manifest(n_documents, n_tokens, largest, int(vocab_size), name, spelling, bos_id(tokenizer), *hashes)
+        if staged[LOSS_MASK].stat().st_size:
+            manifest = replace(manifest, targets=n_targets, mask_hash=file_hash(staged[LOSS_MASK]))
+        else:
+            del staged[LOSS_MASK]
         staged[MANIFEST].write_text(manifest.to_json(), encoding="utf-8")
         for path in staged.values():
             with path.open("rb") as file:

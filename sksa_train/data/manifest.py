@@ -23,6 +23,9 @@ class Manifest:
     bos_id: int | None  # if the tokenizer starts each document with one
     tokens_hash: str | None
     index_hash: str | None
+    # Only a corpus of examples has these. They are packed whole, and have a loss mask.
+    targets: int | None = None
+    mask_hash: str | None = None
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=2) + "\n"

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sksa_train.data.examples import Examples
 from sksa_train.data.rows import Documents, Pieces, Windows, random_bits
 
 _MOST_LANES = 2**12
@@ -79,7 +80,9 @@ class Sweep:
     The one sample that spans two epochs comes between them. Positions are Python's integers, which cannot overflow.
     """
 
-    def __init__(self, row: Documents | Windows, length: int, epoch: int = 0, left: np.ndarray | None = None) -> None:
+    def __init__(
+        self, row: Documents | Examples | Windows, length: int, epoch: int = 0, left: np.ndarray | None = None
+    ) -> None:
         self.row, self.length, self._epoch = row, length, epoch
         self._whole = _Stretches(np.array([[0, row.total]]), row.unit)
         self._left = self._whole if left is None else _Stretches(left, row.unit)

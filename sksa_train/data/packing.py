@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sksa_train.data.corpus import Corpus
+from sksa_train.data.examples import Examples
 from sksa_train.data.order import Sweep
 from sksa_train.data.rows import Documents, Windows
 
@@ -108,14 +109,19 @@ class Mixture:
         starts, sizes, ends = map(np.concatenate, zip(*sweep.pieces(drawn - first), strict=True))
         return Sample(corpus, starts, sizes, ends, self.masked, self.bos_ids[source])
 
-    def _new_row(self, source: int, unit: int) -> Documents | Windows:
-        corpus = self.corpora[source]
-        return (Windows if corpus.flat else Documents)(corpus, (self.seed, source), unit)
+    def _new_row(self, source: int, length: int, alignment: int) -> Documents | Examples | Windows:
+        corpus, seed = self.corpora[source], (self.seed, source)
+        if corpus.has_examples:
+            return Examples(corpus, seed, length, alignment)
+        return Windows(corpus, seed, length) if corpus.flat else Documents(corpus, seed, alignment)
 
     def _find_sweep(self, source: int, phase: int) -> tuple[Sweep, int]:
         """How the phase reads this source, and how many samples the source had given when that began."""
         (_, length, alignment), drawn = self.phases[phase], self.drawn[phase][source]
-        row = self._row(source, length if self.corpora[source].flat else alignment if self.masked else 1)
+        # Phases get one row unless they differ in something that it depends on.
+        corpus = self.corpora[source]
+        is_padded = self.masked and not corpus.flat
+        row = self._row(source, length * (corpus.flat or corpus.has_examples), alignment if is_padded else 1)
         if not drawn:
             return Sweep(row, length), 0
         before, first = self._sweep(source, max(p for p in range(phase) if self.drawn[p][source] < drawn))
@@ -125,6 +131,8 @@ class Mixture:
 
 
 def _bos_id(corpus: Corpus, tokenizer_bos: int | None) -> int | None:
+    if corpus.has_examples:
+        return None  # Each starts as its template has it.
     if tokenizer_bos is None:
         return corpus.manifest.bos_id if corpus.manifest else None
     # A flat file that was written without BOS may have windows that start with a marker of its own.

@@ -16,7 +16,7 @@ def random_bits(count: int, seed: Sequence[int]) -> np.ndarray:
     return np.random.PCG64(seed).random_raw(count)
 
 
-def _shuffled(count: int, seed: Sequence[int]) -> np.ndarray:
+def shuffled(count: int, seed: Sequence[int]) -> np.ndarray:
     return np.argsort(random_bits(count, seed), kind="stable")
 
 
@@ -57,7 +57,7 @@ class Documents:
 
     def _shuffle_shelves(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Their order, and the slot at which each begins."""
-        order = _shuffled(len(self._sizes), [*self.seed, 1, epoch])
+        order = shuffled(len(self._sizes), [*self.seed, 1, epoch])
         return order, np.cumsum(self._sizes[order]) - self._sizes[order]
 
     @lru_cache(64)  # noqa: B019 (one bound for all corpora, of which a mixture can have thousands)
@@ -65,7 +65,7 @@ class Documents:
         order, begins = self._shelves(epoch)
         starts, lengths = self.corpus.extents(np.arange(order[place], self.corpus.n_documents, len(order)))
         filled = np.flatnonzero(lengths)
-        mixed = filled[_shuffled(len(filled), [*self.seed, 2 + place, epoch])]
+        mixed = filled[shuffled(len(filled), [*self.seed, 2 + place, epoch])]
         return _Shelf(starts[mixed], lengths[mixed], np.cumsum(np.r_[begins[place], self._padded(lengths[mixed])]))
 
     def _place(self, epoch: int, slot: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -76,6 +76,12 @@ def vocabulary_hash(tokenizer: Any, size: int | None = None) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(spellings).encode())
 
 
+class Encoded(NamedTuple):
+    tokens: np.ndarray  # documents, end to end
+    lengths: np.ndarray
+    targets: np.ndarray | None = None  # Of examples, such as chats: whether each token is one.
+
+
 class Encoder:
     """Texts to documents: BOS if the tokenizer adds one, the text's ids, and EOS. Threads may share it."""
 
@@ -90,8 +96,7 @@ class Encoder:
         self.opening = [token for token in empty[:1] if token == tokenizer.bos_token_id]
         self.backend = tokenizer.backend_tokenizer
 
-    def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The documents end to end, and their lengths."""
+    def __call__(self, texts: Sequence[str]) -> Encoded:
         if self.is_bytes:
             ids: list[Any] = [text.encode() for text in texts]
             tokens = np.frombuffer(b"".join(ids), np.uint8).astype(np.int32)
@@ -102,4 +107,4 @@ class Encoder:
         ends = np.cumsum(lengths)
         places = np.stack([ends - lengths] * len(self.opening) + [ends], 1)
         marks = np.tile([*self.opening, self.eos], len(ids))
-        return np.insert(tokens, places.ravel(), marks), lengths + len(self.opening) + 1
+        return Encoded(np.insert(tokens, places.ravel(), marks), lengths + len(self.opening) + 1)

@@ -15,7 +15,7 @@ from sksa_train.data.corpus import Corpus
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.tokenizer import Encoder, load_tokenizer, vocabulary_hash
 from sksa_train.errors import UserError
-from sksa_train.evaluate.retrieval import TASKS, Quiz, quizzes
+from sksa_train.evaluate.retrieval import TASKS, Asker, Quiz, quizzes
 from sksa_train.evaluate.texts import longest_length, stretches, targets
 from sksa_train.hf.carried.tokenizer import check_fits
 from sksa_train.hf.sources import Source
@@ -42,6 +42,7 @@ class Settings:
     tokenizer: str | None = None
     dtype: str = "auto"
     speed: bool = True
+    chat: bool | None = None
 
 
 def _check_shared(tokenizer: Any, baselines: str) -> None:
@@ -90,12 +91,12 @@ class Texts:
         if settings.retrieval:
             lengths = sorted(set(settings.retrieval_lengths or (self.seq_len // 2, self.seq_len)))
             depths = ((np.arange(settings.depths) + 0.5) / settings.depths).tolist()
-            self.grid = {"lengths": lengths, "depths": depths, "trials": settings.trials}
-            encoder, first = Encoder(tokenizer), next(iter(corpora.values()))
+            asker, first = Asker(tokenizer, settings.chat), next(iter(corpora.values()))
+            self.grid = {"lengths": lengths, "depths": depths, "trials": settings.trials, "chat": asker.is_chat}
             hay = {n: read(first, n, settings.trials) for n in lengths}
             for task in TASKS:
                 self.quizzes[task] = [
                     quiz
                     for n, trial in product(lengths, range(settings.trials))
-                    for quiz in quizzes(encoder, hay[n][trial % len(hay[n])], depths, task, [n, trial])
+                    for quiz in quizzes(asker, hay[n][trial % len(hay[n])], depths, task, [n, trial])
                 ]

@@ -1,10 +1,12 @@
 """Numbers hidden in a text, and questions for them at its end. One pass over the text answers them all."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from sksa_train.data.chat_template import ChatTemplate
 from sksa_train.data.tokenizer import Encoder
 from sksa_train.errors import UserError
 
@@ -23,43 +25,68 @@ class Quiz(NamedTuple):
     answers: np.ndarray  # [questions, 2]: where each answer starts and stops
 
 
-def _encoded(encoder: Encoder, *texts: str) -> list[np.ndarray]:
-    return [encoder([text])[0][len(encoder.opening) : -1] for text in texts]
+class Asker:
+    """It puts a text and questions into tokens: as one document, or through a chat model's template."""
+
+    def __init__(self, tokenizer: Any, chat: bool | None = None) -> None:
+        """By default, a tokenizer that has a template is a chat model's."""
+        self.encoder, self.is_chat = Encoder(tokenizer), bool(tokenizer.chat_template) if chat is None else chat
+        self.opening = self.before_answer = self.after_answer = np.zeros(0, np.int32)
+        if self.is_chat:
+            template = ChatTemplate(tokenizer)
+            self.opening, self.before_answer, self.after_answer = map(template.tokens, template.frame)
+
+    def encoded(self, *texts: str) -> list[np.ndarray]:
+        return [self.encoder([text]).tokens[len(self.encoder.opening) : -1] for text in texts]
+
+    def question(self, topic: str, is_first: bool) -> np.ndarray:
+        """From the end of the text or of the last number, up to the next number. A chat's answer is begun for it."""
+        if not self.is_chat:
+            # It repeats its line token for token, wherever the tokenizer would put a boundary.
+            return np.concatenate(self.encoded(*[".\n"] * (not is_first), f"\nThe {topic} is"))
+        stop, asked, begun = self.encoded(".", "\n\n" * is_first + f"What is the {topic}?", f"The {topic} is")
+        return np.concatenate([*[stop, self.after_answer] * (not is_first), asked, self.before_answer, begun])
+
+    @cached_property
+    def line_length(self) -> int:
+        """About how many tokens hide one number."""
+        return len(self.encoded(f"\nThe {_SUBJECTS[0]} of the {_NAMES[0]} is 10000.\n")[0])
+
+    @cached_property
+    def question_length(self) -> int:
+        """The same for asking and answering."""
+        return len(self.question(f"{_SUBJECTS[0]} of the {_NAMES[0]}", False)) + len(self.encoded(" 10000")[0])
+
+    def fits(self, length: int) -> bool:
+        """Whether a text of this length has room for every task, and as much again."""
+        return length - len(self.opening) >= 2 * (_LEAST_ALIKE * self.line_length + self.question_length)
 
 
-def _line_length(encoder: Encoder) -> int:
-    """About how many tokens hide one number."""
-    return len(_encoded(encoder, f"\nThe {_SUBJECTS[0]} of the {_NAMES[0]} is 10000.\n")[0])
-
-
-def fits(encoder: Encoder, length: int) -> bool:
-    """Whether a text of this length has room for every task, and as much again."""
-    return length >= 2 * (_LEAST_ALIKE + 1) * _line_length(encoder)
-
-
-def quizzes(encoder: Encoder, text: np.ndarray, depths: Sequence[float], task: str, seed: list[int]) -> list[Quiz]:
+def quizzes(asker: Asker, text: np.ndarray, depths: Sequence[float], task: str, seed: list[int]) -> list[Quiz]:
     """Together they ask once for each depth, in order. A long text takes many questions, and so fewer passes."""
-    at_once = np.clip(len(text) // _SHARE_OF_TEXT // (2 * _line_length(encoder)), 1, len(_SUBJECTS))
+    at_once = np.clip(len(text) // _SHARE_OF_TEXT // (asker.line_length + asker.question_length), 1, len(_SUBJECTS))
     parts = np.array_split(depths, -(-len(depths) // at_once))
-    return [hide_numbers(encoder, text, part.tolist(), task, [*seed, index]) for index, part in enumerate(parts)]
+    return [hide_numbers(asker, text, part.tolist(), task, [*seed, index]) for index, part in enumerate(parts)]
 
 
-def hide_numbers(encoder: Encoder, text: np.ndarray, depths: Sequence[float], task: str, seed: list[int]) -> Quiz:
+def hide_numbers(asker: Asker, text: np.ndarray, depths: Sequence[float], task: str, seed: list[int]) -> Quiz:
     """As long as `text`. The numbers that are asked for lie at these depths, and any others anywhere."""
-    rng, n_asked = np.random.default_rng(seed), len(depths)
+    rng, n_asked, length = np.random.default_rng(seed), len(depths), len(text)
     subjects = _SUBJECTS[:n_asked] if task == "single_key" else _SUBJECTS[:1] * max(_LEAST_ALIKE, n_asked)
     names, numbers = (rng.choice(x, len(subjects), replace=False) for x in (_NAMES, 90000))
-
-    # A question repeats its line token for token, wherever the tokenizer would put a boundary.
-    leads = _encoded(encoder, *(f"\nThe {x} of the {name} is" for x, name in zip(subjects, names, strict=True)))
-    answers, (end,) = _encoded(encoder, *(f" {10000 + number}" for number in numbers)), _encoded(encoder, ".\n")
+    topics = [f"{subject} of the {name}" for subject, name in zip(subjects, names, strict=True)]
+    leads, (end,) = asker.encoded(*(f"\nThe {topic} is" for topic in topics)), asker.encoded(".\n")
+    answers = asker.encoded(*(f" {10000 + number}" for number in numbers))
     lines = [np.concatenate([*parts, end]) for parts in zip(leads, answers, strict=True)]
     order = rng.permutation(n_asked)  # so that no answer is simply the number after the last one
-    questions = np.concatenate([lines[index] for index in order])[: -len(end)]
-    if (room := len(text) - (taken := sum(map(len, lines)) + len(questions))) < 1:
-        raise UserError(f"retrieval needs more than {taken} tokens, not {len(text)}; raise it or use --no-retrieval")
+    questions = [np.r_[asker.question(topics[index], bool(index == order[0])), answers[index]] for index in order]
+    taken = len(asker.opening) + sum(map(len, [*lines, *questions]))
+    text = text[len(asker.encoder.opening) * asker.is_chat :]  # A template has any BOS itself.
+    if (room := length - taken) < 1:
+        raise UserError(f"retrieval needs more than {taken} tokens, not {length}; raise it or use --no-retrieval")
 
     places = np.r_[np.round(np.multiply(depths, room)), rng.integers(room + 1, size=len(lines) - n_asked)]
     hidden = np.insert(text[:room], places.astype(int).clip(min=1).repeat([*map(len, lines)]), np.concatenate(lines))
-    stops = (len(hidden) + np.cumsum([len(lines[index]) for index in order]) - len(end))[order.argsort()]
-    return Quiz(np.append(hidden, questions), np.stack([stops - [*map(len, answers[:n_asked])], stops], 1))
+    stops = (len(asker.opening) + len(hidden) + np.cumsum([*map(len, questions)]))[order.argsort()]
+    tokens = np.concatenate([asker.opening, hidden, *questions])
+    return Quiz(tokens, np.stack([stops - [*map(len, answers[:n_asked])], stops], 1))

@@ -12,12 +12,13 @@ import torch
 import yaml
 
 from sksa_train.data.builtin import BUILTIN, builtin_files
+from sksa_train.data.chat_template import ChatTemplate
 from sksa_train.data.contents import verify
 from sksa_train.data.corpus import bos_id, is_corpus
 from sksa_train.data.dataset import Dataset
 from sksa_train.data.inputs import InputFile, find_inputs
 from sksa_train.data.mixture_list import is_mixture_list
-from sksa_train.data.records import read_texts
+from sksa_train.data.records import Document, read_documents, size_of
 from sksa_train.data.tokenizer import Encoder
 from sksa_train.errors import UserError
 from sksa_train.hf.export.verify import sample_length
@@ -104,21 +105,26 @@ class _Reader:
         if self.tokenizer is None:
             raise UserError(f"the model has no tokenizer to read {origin}; give --tokenizer, or name a prepared corpus")
         files = [files[index] for index in _spread_order(len(files))]
-        texts: list[str] = []
+        documents: list[Document] = []
         left = _CHARACTERS
         for index, file in enumerate(files):
             if left <= 0:
                 break
             found = list(self._start_of(file, max(left // (len(files) - index), _CHARACTERS // _FILES)))
-            texts, left = texts + found, left - sum(map(len, found))
-        return Text(origin, Encoder(self.tokenizer)(texts)[0] if texts else np.empty(0, np.int32))
+            documents, left = documents + found, left - sum(map(size_of, found))
+        parts = [np.empty(0, np.int32)]
+        if texts := [x for x in documents if isinstance(x, str)]:
+            parts.append(Encoder(self.tokenizer)(texts).tokens)
+        if chats := [x for x in documents if not isinstance(x, str)]:
+            parts.append(ChatTemplate(self.tokenizer)(chats).tokens)
+        return Text(origin, np.concatenate(parts))
 
-    def _start_of(self, file: InputFile, characters: int) -> Iterator[str]:
+    def _start_of(self, file: InputFile, characters: int) -> Iterator[Document]:
         try:
             with file.path.open("rb") as raw:
-                for text in filter(None, read_texts(file, raw, self.text_key)):
-                    yield text[:characters]
-                    if (characters := characters - len(text)) <= 0:
+                for document in filter(size_of, read_documents(file, raw, self.text_key)):
+                    yield document[:characters] if isinstance(document, str) else document
+                    if (characters := characters - size_of(document)) <= 0:
                         return
         except OSError as error:
             raise UserError(f"cannot read {file.path} ({error.strerror})") from None

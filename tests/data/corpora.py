@@ -53,3 +53,39 @@ def damaged(content, rng):
         new = rng.bytes(1) if rng.random() < 0.5 else bytes([rng.choice(list(b'\0\1\xff\n ",[]{}-=.e09'))])
         content[at : (at + 1, at + 1, at, None)[kind]] = (new, b"", new, b"")[kind]
     return bytes(content)
+
+
+_ASKS = "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+_CALLS = "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}{% endfor %}"
+# One of each way in which published templates differ.
+TEMPLATES = {
+    "turns": "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}" + _ASKS,
+    "marked": "{% for m in messages %}<turn>{{ m.role }}\n{% if m.role == 'assistant' %}"
+    "{% generation %}{{ m.content }}<end>{% endgeneration %}{% else %}{{ m.content }}<end>{% endif %}{{ '\n' }}"
+    "{% endfor %}" + _ASKS,
+    # Only the last answer keeps its reasoning, and gets an empty one if it has none.
+    "thinking": "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<turn>{{ m.role }}\n"
+    "{% if m.role != 'assistant' %}{{ m.content }}{% elif not loop.last %}{{ m.content.split('</think>')[-1] }}"
+    "{% elif '</think>' in m.content %}{{ m.content }}{% else %}<think></think>{{ m.content }}{% endif %}"
+    + _CALLS
+    + "<end>\n{% endfor %}"
+    + _ASKS,
+    # Answers have no header, and the system message moves into the last question.
+    "instructions": "<s>{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+    "{% if m.role == 'system' %}{{ raise_exception('system comes first') if not loop.first else '' }}"
+    "{% elif m.role == 'user' %}[INST] {% if messages[0].role == 'system' and loop.revindex < 3 %}"
+    "{{ messages[0].content }} {% endif %}{{ m.content | trim }} [/INST]"
+    "{% elif m.role == 'tool' %}<result>{{ m.content }} of {{ m.tool_call_id }}</result>"
+    "{% else %}{{ ' ' + m.content if m.content else '' }}" + _CALLS + "</s>{% endif %}{% endfor %}",
+    # It has no marker at all.
+    "headings": "{% for m in messages if m.role != 'tool' %}### {{ m.role }}:\n{{ m.content | trim }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}### assistant:\n{% endif %}",
+}
+
+
+def chat_tokenizer(template):
+    tokenizer = train_tokenizer("When does it leave? At nine, assistant.", adds_bos=True)
+    tokenizer.add_tokens(["<think>", "</think>", "<call>"])
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<turn>", "<end>", "<result>", "</result>"]})
+    tokenizer.chat_template = TEMPLATES.get(template)
+    return tokenizer

@@ -96,7 +96,7 @@ def test_later_phases_change_no_earlier_sample(tmp_path):
 @pytest.mark.parametrize("known_from", ["manifest", "tokenizer", "tokenizer, for a flat file"])
 def test_every_piece_starts_with_bos_and_every_label_is_kept(tmp_path, known_from, masked):
     tokenizer = train_tokenizer(text := "the cat sat on the mat, and then on that hat. ", adds_bos=True)
-    tokens, lengths = Encoder(tokenizer)([text * n for n in (40, 1, 25)])
+    tokens, lengths, _ = Encoder(tokenizer)([text * n for n in (40, 1, 25)])
     if "flat" in known_from:
         write_flat(tmp_path / "c", tokens)
     else:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
@@ -44,6 +45,19 @@ def parquet(**columns):
     return sink.getvalue().to_pybytes()
 
 
+def arrow(writer):
+    table = pa.table({"id": [0, 1, 2], "text": TEXTS})
+    with writer(sink := pa.BufferOutputStream(), table.schema) as out:
+        out.write_table(table, 2)
+    return sink.getvalue().to_pybytes()
+
+
+def delimited(delimiter):
+    options = pyarrow.csv.WriteOptions(delimiter=delimiter)
+    pyarrow.csv.write_csv(pa.table({"id": [0, 1, 2], "text": TEXTS}), sink := pa.BufferOutputStream(), options)
+    return sink.getvalue().to_pybytes()
+
+
 def prepare(*arguments):
     command = ["prepare", "--tokenizer", "bytes", "--output", "out/c", *arguments]
     result = CliRunner().invoke(app, command, catch_exceptions=False)
@@ -74,6 +88,13 @@ SAME_RECORDS = {
     "padded.jsonl.xz": (lzma.compress(LINES[:20]) + bytes(8) + lzma.compress(LINES[20:])) + bytes(4),
     "padded.jsonl.gz": gzip.compress(LINES) + bytes(512),
     "a.parquet": parquet(id=[0, 1, 2], text=TEXTS),
+    "array.json": BOM + b"\n " + json.dumps([{"text": text, "n": 1.5} for text in TEXTS], indent=2).encode(),
+    "array.json.gz": gzip.compress(json.dumps([{"text": text} for text in TEXTS], ensure_ascii=False).encode()),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.feather": arrow(pa.ipc.new_file),
+    "a.csv": delimited(","),
+    "european.csv": BOM + b"\r\n" + delimited(";") + b";\r\n",
+    "a.tsv.gz": gzip.compress(delimited("\t")),
     "dictionary.parquet": parquet(text=pa.array(TEXTS).dictionary_encode()),
 }
 
@@ -138,9 +159,12 @@ MISTAKES = {
     "key.jsonl": (b'{"id": 1, "body": "x"}', "key.jsonl, line 1: it has no 'text'; .* --text-key: id, body$"),
     "null.jsonl": (LINES + b'{"text": null}', "line 4: 'text' is null, not a string"),
     "list.jsonl": (b'{"text": ["a"]}', r"line 1: 'text' is \['a'\], not a string"),
-    "array.json": (b'[{"text": "a"}]', "line 1: it is not a JSON object; write one object per line"),
+    "array.json": (b'[{"text": "a"}, "b"]', "array.json, record 2: it is not a JSON object"),
+    "cut_array.json": (b'[{"text": "a"}, {"text": "b', "cut_array.json, record 2: it is not JSON"),
+    "two_arrays.json": (b'[{"text": "a"}]\n[{"text": "b"}]', "record 2: it is not JSON"),
+    "wrapped.json": (b'{"data": [{"text": "a"}]}', "line 1: it has no 'text'; .* --text-key: data$"),
     "half.jsonl": (LINES + rb'{"text": "\ud83d"}', r"line 4: '\\ud83d' is half of a character"),
-    "deep.jsonl": (b"[" * 10**5, "line 1: it is nested too deeply"),
+    "deep.jsonl": (b'{"a":' + b"[" * 10**6, "line 1: it is nested too deeply"),
     "utf16.jsonl": (LINES.decode().encode("utf-16"), "line 1: it is not UTF-8"),
     "cut.jsonl.gz": (gzip.compress(LINES)[:-12], "cannot read cut.jsonl.gz; it is damaged"),
     "cut.jsonl.zst": (pa.compress(LINES, "zstd", asbytes=True)[:-4], "cannot read cut.jsonl.zst; it is damaged"),
@@ -151,7 +175,11 @@ MISTAKES = {
     "latin.txt": ("one\ncafé".encode("latin-1"), "latin.txt, line 2: it is not UTF-8"),
     "utf16.txt": ("one".encode("utf-16-le"), "utf16.txt: it is not UTF-8"),
     "part-0000": (LINES, "part-0000 looks like records"),
-    "table.csv": (b"id,text\n1,one\n", "table.csv looks like records"),
+    "key.csv": (b"id,body\n1,one\n", "key.csv, line 1: it has no 'text'; .* --text-key: id, body$"),
+    "comma.csv": (b'id,text\n1,"one\ntwo"\n2,one, two\n', "comma.csv, line 4: it has 3 fields and the header 2"),
+    "quote.tsv": (b'id\ttext\n1\t"Yes\n2\tno\n', "quote.tsv, line 2: its quotes do not match"),
+    "latin.csv": ("text\none\ncafé".encode("latin-1"), "latin.csv, line 3: it is not UTF-8"),
+    "cut.arrow": (arrow(pa.ipc.new_stream)[:-30], "cannot read cut.arrow; it is damaged"),
     "empty.jsonl": (b"", "there is no text in empty.jsonl"),
     "blank.jsonl": (b'{"text": ""}\n\n', "there is no text in blank.jsonl"),
 }
@@ -196,10 +224,10 @@ def test_a_corpus_is_replaced_only_on_request_and_only_by_a_whole_one():
     assert documents_of("out/c") == as_bytes(["new"])
 
 
-@pytest.mark.parametrize("name", ["long.jsonl.zst", "long.txt.zst", "long.txt", "long.parquet"])
+@pytest.mark.parametrize("name", ["long.jsonl.zst", "long.txt.zst", "long.txt", "long.parquet", "long.json.zst"])
 def test_a_record_past_the_limit_is_refused_without_being_held(monkeypatch, name):
     monkeypatch.setattr("sksa_train.data.records.MAX_RECORD_BYTES", 2**20)
-    content = b"a" * 2**24
+    content = b'[{"text": "' * name.startswith("long.json.") + b"a" * 2**24
     if name.endswith("parquet"):
         content = parquet(text=["é" * (2**19 + 1)])
     files = find_inputs(map(Path, save({name: pa.compress(content, "zstd") if name.endswith("zst") else content})))
@@ -236,7 +264,7 @@ def test_memory_does_not_grow_with_the_documents_and_progress_adds_up(monkeypatc
     assert peak(3000) + 4 * 20000 > peak(23000)
 
 
-@pytest.mark.parametrize("name", ["plain.jsonl", "two_members.json.gz", "a.parquet"])
+@pytest.mark.parametrize("name", ["plain.jsonl", "two_members.json.gz", "a.parquet", "array.json", "stream.arrow"])
 def test_a_damaged_input_gives_a_message_or_a_whole_corpus(name):
     rng, tokenizer, refused = np.random.default_rng(0), load_tokenizer("bytes"), 0
     for _ in range(100):

@@ -15,13 +15,13 @@ from matplotlib.figure import Figure
 
 import sksa_train
 from sksa_train.data.corpus import Corpus, write_corpus
-from sksa_train.data.tokenizer import Encoder, load_tokenizer
+from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.evaluate import report as report_module
 from sksa_train.evaluate.curves import draw_curves
 from sksa_train.evaluate.inputs import Settings
 from sksa_train.evaluate.report import evaluate
-from sksa_train.evaluate.retrieval import quizzes
+from sksa_train.evaluate.retrieval import Asker, quizzes
 from sksa_train.evaluate.scoring import Scorer
 from sksa_train.evaluate.summary import summary_lines
 from sksa_train.evaluate.texts import longest_length, stretches
@@ -163,7 +163,7 @@ def test_the_retrieval_grid_is_by_length_and_then_depth(folder, tmp_path, monkey
 @pytest.mark.parametrize(("length", "n_passes"), [(600, 12), (2000, 4), (8000, 2)])
 def test_each_question_has_one_answer_at_its_depth_and_long_texts_take_many(length, n_passes, task, alike):
     depths, found = np.linspace(0.05, 0.95, 12).tolist(), []
-    made = quizzes(Encoder(load_tokenizer("bytes")), np.full(length, ord("#")), depths, task, [0])
+    made = quizzes(Asker(load_tokenizer("bytes")), np.full(length, ord("#")), depths, task, [0])
     assert [len(quiz.tokens) for quiz in made] == [length] * n_passes
     for quiz in made:
         text = bytes(quiz.tokens.tolist()).decode()

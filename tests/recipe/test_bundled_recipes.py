@@ -25,6 +25,7 @@ EXPECTED = {
     "llama3_8b_dsa_128k": ({"dsa"}, 946),
     "qwen3_4b_dsa_32k": ({"dsa"}, 12),
     "smollm2_135m_sksa": ({"sksa"}, 0),
+    "sft": ({"dsa"}, 0),
     "smollm2_135m_dsa": ({"dsa"}, 0),
     "smollm2_135m_cksa": ({"cksa", "full"}, 0),
 }
@@ -55,6 +56,8 @@ def scaled_down(name, folder):
         overrides += [f"stages.{stage.name}.anneal_steps=1"] * bool(stage.anneal_steps)
     if not recipe.init:
         return overrides + [f"model.{key}={value}" for key, value in TINY.items()]
+    if name == "sft":
+        return [*overrides, f"init={folder / 'smollm2_135m_dsa/export'}"]
     if recipe.init.startswith("runs/"):
         return [*overrides, f"init={folder / recipe.init.removeprefix('runs/')}"]
     family, depth = "Qwen3" if "Qwen" in recipe.init else "Llama", 30 if name == "smollm2_135m_cksa" else 4
@@ -67,7 +70,7 @@ def scaled_down(name, folder):
 def test_it_runs_to_the_model_that_it_promises(name, tmp_path, capsys):
     # A stage has one sample here, which must be long enough to learn from.
     corpus = [f"data.{key}={write_random_corpus(tmp_path / key, [2**14])}" for key in ("train", "held_out")]
-    for each in ["ksa_1_9b"] * (name == "ksa_1_9b_v2") + [name]:
+    for each in {"ksa_1_9b_v2": ["ksa_1_9b"], "sft": ["smollm2_135m_dsa"]}.get(name, []) + [name]:  # noqa: RUF005
         recipe, (kinds, billions) = load_recipe(each), EXPECTED[each]
         tokens = sum(
             x.steps * (x.seq_len or recipe.seq_len) * (x.batch_size or recipe.batch_size) for x in recipe.stages

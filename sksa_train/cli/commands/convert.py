@@ -5,14 +5,15 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from sksa_train.cli.arguments import Overrides
+from sksa_train.cli.arguments import Overrides, Split, Subset
 from sksa_train.errors import UserError
 
 
 def convert(
     model: Annotated[str, Argument(metavar="MODEL", help="A dense model: a hub name, a folder or a run.")],
     data: Annotated[
-        list[str], Option(metavar="INPUT", help="Long text that `prepare` reads, or a prepared corpus. May repeat.")
+        list[str],
+        Option(metavar="INPUT", help="Long text or chats that `prepare` reads, or a prepared corpus. May repeat."),
     ],
     output: Annotated[Path, Option(metavar="DIR", help="The run's folder, which gets export/ and report/.")],
     overrides: Overrides = None,
@@ -29,6 +30,8 @@ def convert(
     include: Annotated[
         list[str] | None, Option(metavar="GLOB", help="In folders, read only such files, as in '*.py'. May repeat.")
     ] = None,
+    split: Split = None,
+    subset: Subset = None,
 ) -> None:
     """Give a dense model sparse attention, export it and report what that cost. The same command again resumes."""
     if not max_loss >= 0:
@@ -39,6 +42,6 @@ def convert(
     from sksa_train.convert import conversion
     from sksa_train.convert.request import Request
 
-    choices = (max_loss, seq_len, budget, steps, method, text_key, include or (), overrides or ())
+    choices = (max_loss, seq_len, budget, steps, method, text_key, include or (), overrides or (), split, subset)
     conversion.convert(Request(model, data, output.expanduser(), *choices))
     dist.destroy_process_group()

@@ -24,6 +24,9 @@ def eval(
     ] = None,
     depths: Annotated[int, Option(min=1, help="Places at which the number is hidden.")] = 5,
     trials: Annotated[int, Option(min=1, help="Questions per length and depth.")] = 2,
+    chat: Annotated[
+        bool | None, Option(help="Ask through the chat template. By default, if the tokenizer has one.")
+    ] = None,
     speed: Annotated[bool, Option(help="Time prefill and decoding, and measure the cache.")] = True,
     tokenizer: Annotated[str | None, Option(help="By default the model's own.")] = None,
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], Option(help="`auto` is bf16 on a GPU.")] = "auto",
@@ -50,6 +53,7 @@ def eval(
         tokenizer=tokenizer,
         dtype=dtype,
         speed=speed,
+        chat=chat,
     )
     evaluate(settings, show=lambda report: print(*summary_lines(report), sep="\n", flush=True))
     if dist.get_rank() == 0:

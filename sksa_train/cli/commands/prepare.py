@@ -7,13 +7,15 @@ from typing import Annotated, Literal
 
 from typer import Argument, Context, Option
 
+from sksa_train.cli.arguments import Split, Subset
+
 _BUDGETS = [256, 2048, 4096]
 
 
 def prepare(
     context: Context,
     inputs: Annotated[
-        list[Path], Argument(metavar="INPUT...", help="JSON Lines (plain or compressed), Parquet, text or folders.")
+        list[Path], Argument(metavar="INPUT...", help="Files of text or chats, folders, or a dataset on the hub.")
     ],
     tokenizer: Annotated[str, Option(metavar="NAME", help="The model's: a hub name, a folder or `bytes`.")],
     output: Annotated[str, Option(metavar="PREFIX", help="Writes PREFIX.bin, PREFIX.idx and PREFIX.idx.json.")],
@@ -22,23 +24,30 @@ def prepare(
         list[str] | None, Option(metavar="GLOB", help="In folders, read only such files, as in '*.py'. May repeat.")
     ] = None,
     format: Annotated[
-        Literal["auto", "jsonl", "parquet", "text"], Option(help="By default, each file's name tells.")
+        Literal["auto", "jsonl", "parquet", "arrow", "csv", "tsv", "text"],
+        Option(help="By default, each file's name tells."),
     ] = "auto",
+    split: Split = None,
+    subset: Subset = None,
+    rendered: Annotated[
+        bool, Option("--rendered", help="The texts are chats that the tokenizer's template has rendered.")
+    ] = False,
     budget: Annotated[
         list[int], Option(min=1, metavar="KEYS", help="Report the share of queries with more keys. May repeat.")
     ] = _BUDGETS,
     seq_len: Annotated[int | None, Option(min=1, metavar="N", help="Report that share in samples this long.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a corpus that is already at PREFIX.")] = False,
 ) -> None:
-    """Tokenise text into a corpus for training."""
+    """Tokenise text or chats into a corpus for training."""
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
+    from sksa_train.data.hub_datasets import Part
     from sksa_train.data.inputs import find_inputs
     from sksa_train.data.prepare import output_prefix, prepare_corpus, try_each_kind
     from sksa_train.data.tokenizer import load_tokenizer
 
-    prefix, files = output_prefix(output, overwrite), find_inputs(inputs, include or (), format)
+    prefix, files = output_prefix(output, overwrite), find_inputs(inputs, include or (), format, Part(split, subset))
     try_each_kind(files, text_key)
     loaded = load_tokenizer(tokenizer)
     # So that the scratch files are removed.
@@ -47,7 +56,15 @@ def prepare(
     console, columns = Console(stderr=True), (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("tokenising", total=sum(file.size for file in files))
-        manifest, lengths, n_empty = prepare_corpus(files, text_key, loaded, prefix, lambda n: bar.advance(task, n))
-    source = f"from {len(files):,} file(s)" + (f"; left out {n_empty:,} empty" if n_empty else "")
-    print(f"{prefix}: {manifest.tokens:,} tokens in {manifest.documents:,} documents {source}")
-    print(lengths.describe(budget, seq_len))
+        prepared = prepare_corpus(files, text_key, loaded, prefix, lambda n: bar.advance(task, n), rendered)
+    manifest, are_chats = prepared.manifest, prepared.manifest.targets is not None
+    source = f"from {len(files):,} file(s)"
+    if prepared.n_empty:
+        source += f"; left out {prepared.n_empty:,} {'without an answer' if are_chats else 'empty'}"
+    kind = "chats" if are_chats else "documents"
+    print(f"{prefix}: {manifest.tokens:,} tokens in {manifest.documents:,} {kind} {source}")
+    if manifest.targets is not None:
+        print(f"{manifest.targets / manifest.tokens:.1%} of the tokens are targets")
+    print(prepared.lengths.describe(budget, seq_len))
+    if prepared.note:
+        print(f"note: {prepared.note}")

@@ -1,7 +1,8 @@
-"""What a recipe may do, but seldom means to. `plan` and `train` each say it once."""
+"""What a recipe may do but seldom means to, and what masked data teaches. `plan` and `train` each say it once."""
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import islice
 
 import torch.distributed as dist
 
@@ -10,6 +11,7 @@ from sksa_train.train.planning.job import Job
 from sksa_train.train.planning.learning import loss_onsets
 
 HARMLESS_PASSES = 4
+_MOST_LISTED = 8
 
 
 def remarks(job: Job, datasets: Mapping[str, Dataset], passes: Mapping[str, float] | None = None) -> Iterator[str]:
@@ -22,6 +24,7 @@ def remarks(job: Job, datasets: Mapping[str, Dataset], passes: Mapping[str, floa
             f"the stages read {most} {passes[most]:,.1f} times over, so the model may learn it by heart; "
             "add data, lower its weight, or train fewer steps"
         )
+    yield from _on_targets(job, datasets)
     yield from _on_held_out(job, datasets)
     yield from _on_profile(job)
 
@@ -33,6 +36,19 @@ def passes_over(job: Job, datasets: Mapping[str, Dataset]) -> dict[str, float]:
         return {}
     shares = blend((datasets[name], weight) for name, weight in weights.items())
     return {corpus.prefix: float(share * tokens / corpus.n_tokens) for corpus, share in shares.items()}
+
+
+def _on_targets(job: Job, datasets: Mapping[str, Dataset]) -> Iterator[str]:
+    """For each corpus that has a loss mask, as far as a list is worth reading."""
+    corpora = (corpus for name in job.recipe.data.train if name in datasets for corpus in datasets[name].shares)
+    for corpus in islice((x for x in corpora if x.mask_file), _MOST_LISTED):
+        yield f"{corpus.target_share:.1%} of the tokens of {corpus.prefix} are targets"
+        for length in sorted({stage.seq_len for stage in job.stages if corpus.has_examples}):
+            if n_cut := sum(count for size, count in corpus.length_counts.items() if size > length):
+                yield (
+                    f"{n_cut:,} of the {corpus.n_documents:,} examples of {corpus.prefix} are longer than seq_len "
+                    f"{length:,}, and lose their ends; the longest has {corpus.longest:,} tokens"
+                )
 
 
 def _on_length(job: Job) -> Iterator[str]:

@@ -1,0 +1,73 @@
+"""A corpus of examples, such as chats, as samples that hold them whole."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import numpy as np
+
+from sksa_train.data.corpus import Corpus
+from sksa_train.data.rows import Pieces, shuffled
+
+_SAMPLES_AT_ONCE = 512  # So many samples' examples are packed together. Only the last of them is left partly empty.
+
+
+def pack(sizes: Sequence[int], room: int) -> Iterator[list[int]]:
+    """Indices into `sizes`, by sample: the longest that is left, others in their order, and then what closes the gap.
+
+    Packing by falling size would close it too, but would give some samples only short examples and others only long.
+    """
+    queue, is_free = deque(range(len(sizes))), [True] * len(sizes)
+    free = sorted(zip(sizes, queue, strict=True))
+
+    def take(index: int) -> int:
+        del free[bisect_left(free, (sizes[index], index))]
+        is_free[index] = False
+        return index
+
+    def largest_within(size: int) -> int | None:
+        return free[place - 1][1] if (place := bisect_right(free, (size, len(sizes)))) else None
+
+    while free:
+        sample = [take(free[-1][1])]
+        gap = room - sizes[sample[0]]
+        while queue and (not is_free[queue[0]] or sizes[queue[0]] <= gap):
+            if is_free[index := queue.popleft()]:
+                sample.append(take(index))
+                gap -= sizes[index]
+        while (filler := largest_within(gap)) is not None:
+            sample.append(take(filler))
+            gap -= sizes[filler]
+        for place, index in enumerate(sample):
+            if gap and (larger := largest_within(sizes[index] + gap)) is not None and sizes[larger] > sizes[index]:
+                sample[place], gap, is_free[index] = take(larger), gap - sizes[larger] + sizes[index], True
+                insort(free, (sizes[index], index))
+                queue.append(index)
+        yield sample
+
+
+class Examples:
+    """A row whose windows of `unit` slots each hold whole examples. One that is longer than that loses its end."""
+
+    def __init__(self, corpus: Corpus, seed: Sequence[int], unit: int, alignment: int) -> None:
+        self.corpus, self.seed, self.unit = corpus, seed, unit
+        lengths = np.concatenate([lengths for _, lengths in corpus.length_blocks()])
+        order = shuffled(len(lengths), [*seed, 1])
+        sizes = np.minimum(-(-lengths[order] // alignment) * alignment, unit)
+        n_parts = max(1, sizes.sum() // (unit * _SAMPLES_AT_ONCE))
+        packed, counts = [], [0]
+        for documents, part in zip(np.array_split(order, n_parts), np.array_split(sizes, n_parts), strict=True):
+            samples = list(pack(part.tolist(), unit))
+            packed.append(documents[np.concatenate(samples)])
+            counts += map(len, samples)
+        self._documents, self._bounds = np.concatenate(packed), np.cumsum(counts)
+        self.total = (len(counts) - 1) * unit
+
+    def pieces(self, epoch: int, lo: int, hi: int) -> Iterator[Pieces]:
+        starts, lengths = self.corpus.extents(self._documents[slice(*self._bounds[lo // self.unit :][:2])])
+        yield Pieces(starts, np.minimum(lengths, self.unit), lengths <= self.unit)
+
+    def moved(self, epoch: int, bounds: np.ndarray, to: Self) -> np.ndarray:
+        """Another length packs them otherwise, so it starts a new epoch."""
+        return np.zeros((0, 2), np.int64)
