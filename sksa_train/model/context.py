@@ -53,6 +53,7 @@ class ForwardContext:
     kl: bool = False  # Each layer with routes gives its loss "kl".
     kl_sample: RowSample = EVERY_ROW  # These are the query rows that the KL covers.
     diagnose: bool = False  # Each layer with routes measures them.
+    keep_inputs: bool = False  # Each layer's state gets its input.
     layer_losses: tuple[LayerLoss, ...] = ()
 
 
@@ -78,6 +79,7 @@ class LayerState:
     """One layer's results in one pass. Recompute reads them back, so costly work runs once and cannot change."""
 
     routes: Tensor | None = None  # int32 [text rows, top_k]: the blocks that each row attends to
+    input: Tensor | None = None  # [text rows, E]
     shared: SharedRoutes | None = None  # one object for all the layers that have the same routes
     attended: Attended | None = None
     kl: LossWithGradients | None = None

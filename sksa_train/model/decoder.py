@@ -69,8 +69,16 @@ class Decoder(nn.Module):
         return states
 
     def forward(self, tokens: Tensor, context: ForwardContext, states: list[LayerState]) -> tuple[Tensor, list[Losses]]:
-        """From the tokens of the view's text rows to their final hidden states [rows, E], and each layer's losses."""
-        hidden = self.embed_tokens(tokens)
+        return self.read_rows(tokens, context, states)
+
+    def read_rows(
+        self, tokens: Tensor, context: ForwardContext, states: list[LayerState]
+    ) -> tuple[Tensor, list[Losses]]:
+        """From the tokens of the view's text rows to their final hidden states [rows, E], and each layer's losses.
+
+        Embeddings [rows, E] can stand for the tokens. An export's `forward` takes transformers' arguments instead.
+        """
+        hidden = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
         if self.config.has_summaries and not context.as_dense_model:
             n_summaries = len(context.view.last_positions(context.view.chunk_size))
             hidden = torch.cat([hidden, self.summary_row(tokens.device).expand(n_summaries, -1)])
@@ -78,13 +86,18 @@ class Decoder(nn.Module):
             hidden = hidden * torch.tensor(self.config.hidden_size**0.5, dtype=hidden.dtype, device="cpu").item()
         losses = []
         for layer, state in zip(self.layers, states, strict=True):
+            if context.keep_inputs:
+                state.input = hidden[: len(tokens)]
             if context.recompute and torch.is_grad_enabled():
-                result = checkpoint(layer, hidden, context, state, use_reentrant=False, preserve_rng_state=False)
+                result = self.checkpointed(layer, hidden, context, state)
             else:
                 result = layer(hidden, context, state)
             hidden = result[0]
             losses.append(result[1])
         return self.norm(hidden[: len(tokens)]), losses
+
+    def checkpointed(self, layer: nn.Module, *inputs: Any) -> tuple[Tensor, Losses]:
+        return checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 class Head(nn.Module):

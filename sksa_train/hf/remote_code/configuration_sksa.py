@@ -1,6 +1,6 @@
 """An export's `config.json` as a `transformers` config."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
@@ -15,7 +15,7 @@ class SksaConfig(PreTrainedConfig):
 
     model_type = Sksa.model_type
     has_no_defaults_at_init = True
-    keys_to_ignore_at_inference = ("cache", "past_key_values")
+    keys_to_ignore_at_inference: ClassVar = ["cache", "past_key_values"]  # `Trainer` adds a list to it.
 
     def __init__(self, **keys: Any) -> None:
         scaling = keys.pop("rope_scaling", None)
@@ -24,7 +24,9 @@ class SksaConfig(PreTrainedConfig):
             stated = stated | {"rope_theta": keys.pop("rope_theta")}
         quantization = keys.pop(QUANTIZATION_KEY, None)
         stored_type = keys.pop("model_type", Sksa.model_type)
+        kl_weight = keys.pop("indexer_kl_weight", 0.0)
         super().__init__(**keys)
+        self.indexer_kl_weight = kl_weight  # above 0, training also teaches the indexers
         self._stored_type = stored_type  # a stock one implies values for the keys that its file leaves out
         self._quantization = quantization  # under its own name, transformers would swap the model's int8 layers out
         self.use_cache = keys.get("use_cache", True)
@@ -33,8 +35,15 @@ class SksaConfig(PreTrainedConfig):
         self._trained_theta = self.rope_parameters.get("rope_theta")  # overriding the scaling must not drop it
         self.vocab_size = keys.get("truncate_predict_nums", keys.get("vocab_size"))
 
+    @property
+    def unpadded_vocab_size(self) -> int | None:
+        """TRL multiplies by the head's weight itself, and scores this many rows. The summary's row is no token."""
+        return self.vocab_size
+
     def to_dict(self) -> dict[str, Any]:
         keys = super().to_dict()
+        if not keys["indexer_kl_weight"]:
+            del keys["indexer_kl_weight"]
         rope = dict(keys.pop("rope_parameters"))
         keys["model_type"] = keys.pop("_stored_type")
         if (quantization := keys.pop("_quantization")) is not None:

@@ -1,98 +1,75 @@
 """The model as a `transformers` causal LM. Every export that is not a stock model ships this file."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel, initialization
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from sksa_train.families.frequencies import scaled_frequencies
+from sksa_train.hf.remote_code.backbone_sksa import CACHE_NAME, SksaBackbone, SksaCache
 from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
-from sksa_train.model.cache import Cache
-from sksa_train.model.config import ModelConfig
-from sksa_train.model.decoder import Decoder
-from sksa_train.model.inference import read_batch
-from sksa_train.model.layers.factory import Embedding, Factory, Linear
-from sksa_train.model.layers.int8 import Int8Factory
+from sksa_train.hf.remote_code.fine_tuning_sksa import IGNORED_LABEL, FineTuningHooks, share_of_update
+from sksa_train.model.feed_forward.experts import Experts
+from sksa_train.model.layers.factory import Linear, Projection
 from sksa_train.model.roles import declared_roles, named_tensors
 
-# transformers renamed it within version 5.
-CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
-_UNSUPPORTED = ("inputs_embeds", "output_attentions", "output_hidden_states", "output_router_logits")
+# With label smoothing, `Trainer` shifts the labels only for the classes that are named here.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("sksa_remote_code", "SksaForCausalLM")
 
 
 @dataclass
 class SksaOutput(CausalLMOutputWithPast):
     routes: dict[int, Tensor] | None = None  # per S-KSA or DSA layer, int32 [B, T, K]
+    indexer_kl: Tensor | None = None  # unweighted, where `loss` includes it
 
 
-class SksaCache(Cache):
-    """With the methods that `generate` calls."""
-
-    is_compileable = is_croppable = False
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.columns
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.reorder(beam_idx.tolist())
-
-    batch_select_indices = reorder_cache
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self.reorder_cache(torch.arange(len(self.lengths)).repeat_interleave(repeats))
-
-
-class _StoredDecoder(Decoder):
-    """In the files, the summary embedding is the table's last row."""
-
-    def __init__(self, config: ModelConfig, factory: Factory) -> None:
-        super().__init__(config, factory)
-        if config.has_summaries:
-            del self.summary_embedding
-            self.embed_tokens = Embedding(config.vocab_size + 1, config.hidden_size)
-
-    def summary_row(self, device: torch.device) -> Tensor:
-        # A lookup, because an offloaded table is only there during its own forward.
-        return self.embed_tokens(torch.full((1,), self.config.vocab_size, device=device))
-
-
-def _refuse_packing(mask: Tensor | None, position_ids: Tensor | None) -> None:
-    if mask is not None and mask.dim() != 2:
-        return  # refused with its shape by the decoder
-    if mask is not None and (mask > 1).any():
-        raise ValueError("attention_mask must hold 0 and 1; give each document a row of its own")
-    if position_ids is not None and (length := position_ids.shape[-1]) > 1:
-        restarts = position_ids.diff() != 1
-        if mask is not None:
-            real = mask[:, -length:].bool()
-            restarts = restarts & real[:, 1:] & real[:, :-1]
-        if restarts.any():
-            raise ValueError("position_ids must be consecutive; give each document a row of its own")
-
-
-class SksaForCausalLM(PreTrainedModel, GenerationMixin):
+class SksaForCausalLM(FineTuningHooks, PreTrainedModel, GenerationMixin):
     config_class = SksaConfig
     base_model_prefix = "model"
+    supports_gradient_checkpointing = True
     _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
     _no_split_modules: ClassVar = ["DecoderLayer"]
     _supports_sdpa = True  # accepted, since tools pass it; the model picks its own kernels
 
     def __init__(self, config: SksaConfig) -> None:
         super().__init__(config)
-        shape = config.model_config()
-        self.model = _StoredDecoder(shape, (Int8Factory if config.has_int8_weights() else Factory)(scaled_frequencies))
-        self.lm_head = Linear(shape.hidden_size, shape.vocab_size + shape.has_summaries, bias=False)
+        self.model = SksaBackbone(config)
+        shape, weight = self.model.config, config.indexer_kl_weight
+        if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+            raise ValueError(f"indexer_kl_weight is {weight!r}; it must be a number, 0 or more")
+        if weight and not shape.indexers:
+            raise ValueError("indexer_kl_weight is set, but the model has no S-KSA or DSA layer")
+        self.lm_head = Projection(shape.hidden_size, shape.vocab_size + shape.has_summaries, bias=False)
         self.post_init()
+        self._freeze_idle_indexers()
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **options: Any) -> Any:
+        loaded = super().from_pretrained(*args, **options)  # This makes the parameters anew.
+        (loaded[0] if isinstance(loaded, tuple) else loaded)._freeze_idle_indexers()
+        return loaded
+
+    def _freeze_idle_indexers(self) -> None:
+        """Only the KL reaches them. DDP would wait for their gradients, and a flat optimiser would decay them."""
+        if not self.config.indexer_kl_weight:
+            for indexer in self.model.indexers().values():
+                indexer.requires_grad_(False)
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
+        if isinstance(module, Linear | Experts):  # transformers knows neither.
+            for weight in module.parameters():
+                initialization.normal_(weight, std=self.model.config.initializer_range)
         roles, fill = declared_roles(module), {"zeros": initialization.zeros_, "ones": initialization.ones_}
         for name, tensor in named_tensors(module):
             if "." not in name and name in roles and roles[name].start in fill:
                 fill[roles[name].start](tensor)
+
+    def get_decoder(self) -> nn.Module:
+        return self.model
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Module:
         if new_num_tokens not in (None, self.config.vocab_size):
@@ -112,33 +89,37 @@ class SksaForCausalLM(PreTrainedModel, GenerationMixin):
         return_routes: bool = False,
         return_dict: bool | None = None,
         backend: str = "auto",
+        inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Positions count a sequence's unmasked tokens, so padding on either side changes nothing."""
-        for name in _UNSUPPORTED:
-            if kwargs.get(name) is not None and kwargs[name] is not False:
-                raise ValueError(f"{name} is not supported")
-        if input_ids is None:
-            raise ValueError("input_ids is required")
-        _refuse_packing(attention_mask, position_ids)
         if len(set(getattr(self, "hf_device_map", {}).values()) - {"cpu", "disk"}) > 1:
             raise ValueError("a device_map over several GPUs is not supported; load the model on one")
-        cache = past_key_values if cache is None else cache
-        if not isinstance(cache, SksaCache):
-            if cache is not None:
-                raise ValueError(f"a {type(cache).__name__} does not fit this model; use the cache that it returns")
-            if use_cache is None:
-                use_cache = self.config.use_cache and not self.training and labels is None
-            cache = SksaCache() if use_cache else None
-
         keep = logits_to_keep if isinstance(logits_to_keep, int) else 0
-        hidden, routes = read_batch(self.model, input_ids, attention_mask, cache, keep, return_routes, backend=backend)
-        if isinstance(logits_to_keep, Tensor):
-            hidden = hidden[:, logits_to_keep]
-        vocab_size = self.config.vocab_size
+        found: list[Tensor] = []
+        read = self.model(
+            input_ids,
+            attention_mask,
+            position_ids,
+            past_key_values if cache is None else cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=False if use_cache is None and labels is not None else use_cache,
+            return_routes=return_routes,
+            backend=backend,
+            columns_to_keep=keep,
+            kl_into=None if labels is None else found,
+            **kwargs,
+        )
+        hidden = read.last_hidden_state[:, logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-keep, None)]
+        vocab_size, loss, kl = self.config.vocab_size, None, found[0] if found else None
         logits = self.lm_head(hidden.flatten(0, 1))[:, :vocab_size].contiguous().unflatten(0, hidden.shape[:2])
-        loss = None if labels is None else self.loss_function(logits, labels, vocab_size, **kwargs)
-        out = SksaOutput(loss=loss, logits=logits, routes=routes if return_routes else None, **{CACHE_NAME: cache})
+        if labels is not None:
+            loss = self.loss_function(logits, labels, vocab_size, **kwargs)
+            if kl is not None:
+                targets = labels[:, 1:] if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
+                share = share_of_update(targets != IGNORED_LABEL, kwargs.get("num_items_in_batch"))
+                loss = loss + self.config.indexer_kl_weight * share * kl
+        passed_on = {name: read.get(name) for name in (CACHE_NAME, "hidden_states", "routes")}
+        out = SksaOutput(loss=loss, logits=logits, indexer_kl=kl, **passed_on)
         return out.to_tuple() if return_dict is False else out
 
     def _prepare_cache_for_generation(

@@ -34,6 +34,11 @@ def kl_rows(context: ForwardContext) -> Subset:
     return ALL_ROWS if stride == 1 else view.cached(context.kl_sample, make)
 
 
+def count_kl_rows(lengths: np.ndarray, settings: IndexerConfig) -> int:
+    """The denominator of a layer's KL: the rows of documents of these lengths that have a candidate."""
+    return int(np.maximum(0, lengths - settings.first_position_with(1)).sum())
+
+
 def kl_with_gradients(
     teacher: Teacher,
     indexer: Indexer,

@@ -5,6 +5,7 @@ Training hands the model a factory of tensor-parallel layers, and a quantised ex
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from sksa_train.model.attention.rope import ScaledFrequencies
@@ -17,8 +18,24 @@ from sksa_train.ops.matmul import linear
 TABLE = Role("embedding", split_dim=0)
 
 
-class Linear(nn.Linear):
-    """Used directly, it is whole on every rank and never quantised."""
+class Linear(nn.Module):
+    """It is whole on every rank and never quantised, as indexers, routers and pooling need.
+
+    It is no `nn.Linear`, so that other libraries' adapters and quantisers pass it over.
+    """
+
+    def __init__(self, n_in: int, n_out: int, bias: bool = True, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(n_out, n_in, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(n_out, dtype=dtype)) if bias else None
+        declare(self, weight=Role("matrix"), bias=BIAS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class Projection(nn.Linear):
+    """A matrix of the backbone, which an adapter may wrap or replace."""
 
     def reset_parameters(self) -> None:
         """Values are filled in later, from a source or as these roles say."""
@@ -64,10 +81,10 @@ class Factory:
         return declare(experts, gate_up_proj=replace(down, reads_input=True), down_proj=down)
 
     def new_column(self, n_in: int, n_out: int, bias: bool, quantized: bool) -> nn.Module:
-        return Linear(n_in, n_out, bias)
+        return (Projection if quantized else Linear)(n_in, n_out, bias)
 
     def new_row(self, n_in: int, n_out: int, bias: bool) -> nn.Module:
-        return Linear(n_in, n_out, bias)
+        return Projection(n_in, n_out, bias)
 
     def new_embedding(self, vocab_size: int, width: int) -> nn.Module:
         return Embedding(vocab_size, width)

@@ -89,8 +89,9 @@ def test_save_pretrained_writes_the_same_format(model, reference, tmp_path):
 def test_what_would_be_ignored_is_refused(model):
     ids = random_ids(1, 6)
     for options, message in [
-        ({"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]])}, "consecutive"),
-        ({"inputs_embeds": torch.zeros(1, 6, 32)}, "inputs_embeds"),
+        ({"position_ids": torch.tensor([[0, 1, 2, 7, 8, 9]])}, "consecutive"),
+        ({"inputs_embeds": torch.zeros(1, 6, 32)}, "either input_ids or inputs_embeds"),
+        ({"output_attentions": True}, "output_attentions"),
         ({"attention_mask": torch.ones(1, 1, 6, 6)}, "attention_mask"),
         ({"past_key_values": transformers.DynamicCache()}, "DynamicCache"),
     ]:
@@ -108,10 +109,8 @@ def test_overrides_for_a_longer_context_keep_the_trained_model(model, reference)
     assert [x.pattern for x in config.layer_specs] == [x.pattern for x in reference.config.layer_specs]
 
 
-def test_packed_documents_are_refused_with_a_mask_too(model):
+def test_a_mask_that_numbers_documents_is_refused(model):
     ids, ones = random_ids(1, 8), torch.ones(1, 8, dtype=torch.long)
-    with pytest.raises(ValueError, match="position_ids must be consecutive"):
-        model(ids, attention_mask=ones, position_ids=torch.arange(8)[None] % 4)
     with pytest.raises(ValueError, match="attention_mask must hold 0 and 1"):
         model(ids, attention_mask=ones + (torch.arange(8) > 3))
 
