@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 from benchmarks.timing import best_times, command_cost
@@ -42,8 +43,16 @@ def megabytes_of(texts):
 
 
 def save(path, texts, copies=1):
+    table = pa.table({"text": texts})
     if path.suffix == ".parquet":
-        pq.write_table(pa.table({"text": texts}), path)
+        pq.write_table(table, path)
+    elif path.suffix == ".csv":
+        pyarrow.csv.write_csv(table, path)
+    elif path.suffix == ".arrow":
+        with pa.ipc.new_stream(path, table.schema) as out:
+            out.write_table(table, BATCH)
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(table.to_pylist()))
     elif path.suffix:
         with pa.output_stream(path) as out:
             for _ in range(copies):
@@ -96,8 +105,19 @@ def main():
     with TemporaryDirectory() as scratch:
         report_memory(options.tokenizer, short, Path(scratch))
         cases = [
-            (long, ["long.jsonl", "long.jsonl.gz", "long.parquet", "long_text_files"]),
-            (short, ["short.jsonl", "short.parquet"]),
+            (
+                long,
+                [
+                    "long.jsonl",
+                    "long.jsonl.gz",
+                    "long.parquet",
+                    "long_text_files",
+                    "long.arrow",
+                    "long.json",
+                    "long.csv",
+                ],
+            ),
+            (short, ["short.jsonl", "short.parquet", "short.arrow", "short.json", "short.csv"]),
         ]
         report_speed(options.tokenizer, cases, Path(scratch))
 

@@ -11,8 +11,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import chain
-from os.path import commonprefix
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +41,8 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(set(texts) - {""}, key=len, reverse=True))) or "(?!)")
 
 
-def _shared_start(texts: Sequence[str]) -> str:
-    return commonprefix(texts)  # noqa: RUF071 (These are no paths.)
+def _shared_start(*texts: str) -> str:
+    return "".join(x for x, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*texts, strict=False)))
 
 
 def _turns(*contents: str) -> list[Message]:
@@ -68,6 +67,9 @@ class ChatTemplate:
         except UserError as error:
             raise UserError(f"{tokenizer.name_or_path}: in a trial chat, {error}") from None
         self._opening, self._closing = _any_of(openings), _any_of(closings)
+        # GLM's ends an answer only by starting the next question, and a model must learn to end the last one too.
+        is_ended = self._closing.search(self._render(_turns(_ASKED, _SAID)).rpartition(_SAID)[2])
+        self._missing_end = "" if is_ended else closings[0]
         self.stops = {index for index, token in added.items() if token.content in closings}  # They end a turn.
         boundaries = {*special, *(x.strip() for x in (*openings, *closings) if not self._markers.search(x))}
         self._forgeable, self._forgeable_by_users = _any_of(boundaries), _any_of(boundaries | markers)
@@ -88,7 +90,10 @@ class ChatTemplate:
                 raise UserError("the chat template leaves messages out")
             # What the model is prompted with is no target, and all after that is.
             prompted = self._render(before, True).rpartition(_ASKED)[2]
-            return found[1], _shared_start([found[2], prompted]) or found[2], found[3]
+            shared = len(_shared_start(found[2], prompted))
+            # Two markers, such as <think> and </think>, may start alike.
+            shared = next((x.start() for x in self._markers.finditer(found[2]) if x.start() < shared < x.end()), shared)
+            return found[1], found[2][: shared or None], found[3]
 
         frame = Frame(*around_answer(_turns(_ASKED)))
         if not frame.before_answer:
@@ -100,7 +105,7 @@ class ChatTemplate:
             openings.append(opening[found.start() :] if (found := self._markers.search(opening)) else opening)
         ends = (frame.after_answer, self._render(_turns(_ASKED, _SAID)).rpartition(_SAID)[2])
         closings = [found[0] for end in ends if (found := special.match(end.lstrip()))]
-        return frame, openings, closings or [_shared_start(ends)]
+        return frame, openings, closings or [_shared_start(*ends)]
 
     def _guarded(self, value: Any, forgeable: re.Pattern[str]) -> Any:
         if isinstance(value, str):
@@ -135,7 +140,8 @@ class ChatTemplate:
         for index, message in enumerate(chat.messages):
             calls = [call["function"]["name"] for call in message.get("tool_calls", ())]
             if message["content"].strip() and index not in ends and not calls:
-                raise UserError(f"the chat template leaves out message {index + 1}, of the role {message['role']}")
+                problem = f"the chat template leaves out message {index + 1}, of the role {message['role']}"
+                raise UserError(f"{problem}; move its text into a user's message")
             if message["role"] == "assistant" and index:
                 span = self._answer_at(text, after, ends.get(index, 0))
                 if not span or not span[0] <= ends.get(index, span[0]) <= span[1] <= ends.get(index + 1, len(text)):
@@ -165,7 +171,8 @@ class ChatTemplate:
             spans = self._rendered_answers(text := _RESERVED.sub("", chat))
         else:
             try:
-                spans = self._answers(chat, text := self._flagged(chat))
+                text = self._flagged(chat)
+                spans = self._answers(chat, text := text + self._missing_end * (len(chat.messages) - 1 in chat.answers))
                 text.isascii() or text.encode()
             except (UserError, UnicodeEncodeError, RecursionError) as error:
                 raise UserError(f"{chat.place}: {error}") from None
@@ -174,7 +181,7 @@ class ChatTemplate:
         return "".join(parts), np.cumsum([len(part) for part in parts])[:-1].tolist()
 
     def __call__(self, chats: Sequence[Chat | str]) -> Encoded:
-        """A string is a chat that this template has rendered. Nothing is added to what the template writes."""
+        """A string is a chat that this template has rendered. No BOS or EOS is added."""
         texts, edges = zip(*map(self._marked, chats), strict=True)
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))

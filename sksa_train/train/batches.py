@@ -11,6 +11,7 @@ import xxhash
 from sksa_train.data.builtin import BUILTIN
 from sksa_train.data.dataset import Dataset, blend
 from sksa_train.data.packing import NO_TARGET, Mixture, Phase, Sample
+from sksa_train.model.attention.indexer_loss import count_kl_rows
 from sksa_train.model.sequence.streams import starts_of
 from sksa_train.parallel.zigzag import deal
 from sksa_train.train.planning.job import Job, StagePlan
@@ -145,8 +146,5 @@ def _longest(samples: Sequence[Sample]) -> int:
 
 def _count(samples: Sequence[Sample], stage: StagePlan) -> Counts:
     lengths = np.concatenate([sample.lengths for sample in samples])
-    kl_rows = {
-        layer: int(np.maximum(0, lengths - indexer.first_position_with(1)).sum())
-        for layer, indexer in stage.config.routed_layers.items()
-    }
+    kl_rows = {layer: count_kl_rows(lengths, indexer) for layer, indexer in stage.config.routed_layers.items()}
     return Counts(int(lengths.sum()), sum(sample.n_targets for sample in samples), kl_rows)

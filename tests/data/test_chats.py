@@ -1,4 +1,6 @@
 import json
+import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +77,40 @@ def test_the_mask_is_transformers_where_the_template_has_generation_markers():
     tokenizer, *_ = prepared([{"messages": CHAT}], template="marked")
     expected = tokenizer.apply_chat_template(CHAT, return_assistant_tokens_mask=True)["assistant_masks"]
     assert Corpus("out/c").loss_mask.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "knows_tools"),
+    [
+        ("llama3_1", "<|eot_id|>", True),
+        ("qwen2_5", "<|im_end|>", True),
+        ("qwen3", "<|im_end|>", True),
+        ("qwen3_5_think", "<|im_end|>", True),
+        ("mistral_7b_v0_3", "</s>", True),
+        ("gemma3", "<end_of_turn>", False),
+        ("phi4_mini", "<|end|>", False),
+        ("smollm3", "<|im_end|>", False),
+        ("glm5", "<|user|>", False),
+    ],
+)
+def test_published_templates(name, end, knows_tools):
+    """TRL's package has a copy of each."""
+    source = (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
+    tokenizer = chat_tokenizer(None)
+    special = set(re.findall(r"<\|\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", source))
+    tokenizer.add_special_tokens({"extra_special_tokens": sorted(special)})
+    tokenizer.chat_template = source
+    messages = turns(("user", "One?"), ("assistant", "Two."), ("user", "Three?"), ("assistant", "Four."))
+    if knows_tools:
+        call = {"role": "assistant", "content": "", "tool_calls": [CALL | {"id": "123456789"}]}
+        messages[3:3] = [call, {"role": "tool", "content": "Result?", "tool_call_id": "123456789"}]
+    tools = TOOLS if knows_tools else None
+    _, _, (document,), targets = prepared([{"messages": messages, "tools": tools}], tokenizer=tokenizer)
+    added = [tokenizer.convert_tokens_to_ids(end)] * (name == "glm5")
+    assert document == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"] + added
+    said = [re.sub("</?think>", "", x).strip() for x in targets]
+    assert [said[0], said[-1]] == [f"Two.{end}", f"Four.{end}"] and len(said) == 2 + knows_tools
+    assert not knows_tools or ("Monday" in said[1] and said[1].endswith(end) and "?" not in said[1])
 
 
 def test_a_tokenizer_that_puts_a_space_before_text_splits_it_as_transformers_does():

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from sksa_train.families.frequencies import scaled_frequencies
-from sksa_train.model.attention import indexer_loss, routing
+from sksa_train.model.attention import indexer_loss
 from sksa_train.model.config import DsaConfig, ModelConfig, MoeConfig, RopeConfig, SksaConfig, SummaryConfig
 from sksa_train.model.context import ForwardContext, RowSample
 from sksa_train.model.decoder import CausalLM
@@ -210,7 +210,7 @@ def test_editing_one_document_changes_no_other():
 def test_recompute_selects_and_computes_the_kl_once_per_forward(monkeypatch):
     """Also when two forwards come before their backwards."""
     calls = []
-    for module, name in ((routing, "select_routes"), (indexer_loss, "indexer_kl")):
+    for module, name in ((view, "select_routes"), (indexer_loss, "indexer_kl")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, real=real, name=name: calls.append(name) or real(*args))
     gradients = []
@@ -243,7 +243,7 @@ def test_a_sampled_warm_up_of_one_document_attends_on_the_vendors_kernel(monkeyp
 
 def test_documents_within_the_budget_select_nothing(monkeypatch):
     model = random_model(replace(CONFIGS["dsa"], dsa=replace(BASE.dsa, budget=max(LENGTHS))))
-    monkeypatch.setattr(routing, "select_routes", None)
+    monkeypatch.setattr(view, "select_routes", None)
     (result, kl, routes), (dense_result, dense_kl, _) = (run_pack(model, random_tokens(), sparse=x) for x in (1, 0))
     assert torch.equal(result.weighted, dense_result.weighted) and kl == dense_kl
     assert (routes[0] >= 0).sum(1).tolist() == [t + 1 for length in LENGTHS for t in range(length)]

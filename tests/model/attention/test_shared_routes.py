@@ -15,10 +15,10 @@ from sksa_train.hf.export.config import write_config
 from sksa_train.hf.export.runtimes import KSA, loadable_by
 from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
-from sksa_train.model.attention import routing
 from sksa_train.model.cache import Cache
 from sksa_train.model.context import RowSample
 from sksa_train.model.sections import ConfigError
+from sksa_train.model.sequence import view
 from sksa_train.ops.attention.twin import TorchAttention
 from tests.hf.models import ModelSource, config_with, random_ids, random_model
 from tests.model import test_decoder
@@ -27,8 +27,8 @@ SHARED = {"layers": "dsa", "indexer_layers": [1, 0, 0, 1, 0]}
 
 
 def test_each_indexer_selects_and_plans_once_and_nothing_of_that_waits_for_backward(monkeypatch):
-    calls, plans, select, plan = Counter(), [], routing.select_routes, TorchAttention.__init__
-    monkeypatch.setattr(routing, "select_routes", lambda *x: calls.update(["select"]) or select(*x))
+    calls, plans, select, plan = Counter(), [], view.select_routes, TorchAttention.__init__
+    monkeypatch.setattr(view, "select_routes", lambda *x: calls.update(["select"]) or select(*x))
     monkeypatch.setattr(TorchAttention, "__init__", lambda self, *x: plans.append(weakref.ref(self)) or plan(self, *x))
     model = random_model(**SHARED).requires_grad_()
     result, kl, routes = test_decoder.run_pack(model, test_decoder.random_tokens(), recompute=True)

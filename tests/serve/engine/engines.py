@@ -95,22 +95,22 @@ def check_scheduling(llm, reference, n_tokens):
 
 
 def check_as_on_a_gpu(folder):
-    """The runner for GPUs with our kernels, and then with the scheduling and warm-ups that vLLM leaves out on a CPU."""
+    """The runner for GPUs with our kernels, and with the scheduling and warm-ups that vLLM leaves out on a CPU."""
     from vllm.v1.worker.gpu import warmup
     from vllm_test_platform.platform import TorchPlatform
 
     from sksa_train.ops.runtime.launch import recording
     from sksa_train.serve.model import ServedModel
 
-    ServedModel.backend, TorchPlatform.schedules_ahead = "triton", True
+    TorchPlatform.schedules_ahead = True
     with engine(folder, max_model_len=192) as llm:
         worker = llm.llm_engine.model_executor.driver_worker.worker
+        worker.model_runner.profile_run()
+        warmup.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
+        ServedModel.backend = "triton"
         with recording() as launches:
             fill_with_nan(llm)
             check_scheduling(llm, in_transformers(folder), 4)
-        ServedModel.backend = "torch"
-        worker.model_runner.profile_run()
-        warmup.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
         parts = (*type(worker.model_runner).__mro__, type(llm.llm_engine.engine_core.engine_core.scheduler))
         print(*(x.__name__ for x in parts), *{x.kernel.__name__ for x in launches})
 
