@@ -189,12 +189,16 @@ def _delimited(stream: IO[bytes], file: InputFile, key: str) -> Iterator[Documen
             return
         # Spreadsheets in much of Europe write semicolons.
         delimiter = max("\t,;" if file.format == "tsv" else ",;\t", key=first.count)
-        rows, blank = csv.reader(chain([first], lines), delimiter=delimiter, strict=True), start - 1
+        is_spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0  # as in `id, text`
+        rows = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         first.encode()
-        _keys_read(header := [name.strip() for name in next(rows)], key)
+        header, blank = [name.strip() for name in next(rows)], start - 1
+        if not chat_keys(header, key) and chat_keys(in_lower_case := [name.lower() for name in header], key):
+            header = in_lower_case
+        _keys_read(header, key)
         start = blank + rows.line_num + 1
         for row in rows:
-            if any(row):
+            if "".join(row).strip():
                 if len(row) != len(header):
                     raise UserError(
                         f"it has {len(row)} fields and the header {len(header)}; quote text that has {delimiter!r}"

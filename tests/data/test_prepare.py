@@ -94,6 +94,7 @@ SAME_RECORDS = {
     "file.feather": arrow(pa.ipc.new_file),
     "a.csv": delimited(","),
     "european.csv": BOM + b"\r\n" + delimited(";") + b";\r\n",
+    "typed.csv": delimited(",").replace(b'"id","text"', b"ID, Text\n  ").replace(b',"', b', "'),
     "a.tsv.gz": gzip.compress(delimited("\t")),
     "dictionary.parquet": parquet(text=pa.array(TEXTS).dictionary_encode()),
 }
