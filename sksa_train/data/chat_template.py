@@ -45,6 +45,13 @@ def _shared_start(*texts: str) -> str:
     return "".join(x for x, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*texts, strict=False)))
 
 
+def _reasoning(message: Message) -> str:
+    """Its first word, or nothing."""
+    inline = message["content"].rpartition("</think>")[0].replace("<think>", "")
+    stated = next(filter(None, map(message.get, ("reasoning_content", "reasoning", "thinking"))), inline)
+    return "".join(str(stated).split(maxsplit=1)[:1])
+
+
 def _turns(*contents: str) -> list[Message]:
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
 
@@ -148,6 +155,9 @@ class ChatTemplate:
                     raise UserError(f"the chat template does not write message {index + 1} as it does other answers")
                 if not all(name in text[slice(*span)] for name in calls):
                     raise UserError(f"the chat template leaves out the tool call of message {index + 1}")
+                # Templates drop the reasoning of earlier answers on purpose, since a prompt never has it.
+                if index == len(chat.messages) - 1 and _reasoning(message) not in _OURS.sub("", text[slice(*span)]):
+                    raise UserError("the chat template leaves out the reasoning of the last answer")
                 spans, after = spans + [span] * (index in wanted), span[0]
             if message["role"] != "system":  # Some templates move that into the last question.
                 after = ends.get(index, after)
@@ -161,6 +171,9 @@ class ChatTemplate:
 
     def is_rendered(self, text: str) -> bool:
         return self.frame.before_answer in text and bool(self._markers.search(text))
+
+    def has_answer(self, rendered: str) -> bool:
+        return bool(rendered.partition(self.frame.before_answer)[2].strip())
 
     def _for_tokenizer(self, text: str) -> str:
         return _OURS.sub("", self._markers.sub(_REAL + r"\g<0>", text))

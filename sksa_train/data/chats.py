@@ -48,14 +48,16 @@ def chat_of(record: Mapping[str, Any], keys: list[str], place: str) -> Chat:
     if (system := record.get("system")) and (prompt + completion)[:1] and (prompt + completion)[0]["role"] != "system":
         prompt = _messages([{"role": "system", "content": system}], "system") + prompt
     messages = prompt + completion
-    # A greeting that nothing precedes answers nothing. OpenAI's format leaves an answer out by a weight of 0.
-    answers = [
-        index
-        for index, message in enumerate(messages)
-        if index >= max(1, len(prompt)) and message["role"] == "assistant" and message.get("weight") != 0
-    ]
+    # A greeting that nothing precedes answers nothing.
+    answers = [index for index, message in enumerate(messages) if index >= max(1, len(prompt)) and _is_answer(message)]
     tools, options = (_decoded(record.get(key) or kind(), key, kind) for key, kind in zip(_EXTRAS[1:], (list, dict)))  # noqa: B905
     return Chat(messages, tuple(answers), tools or None, options, place)
+
+
+def _is_answer(message: Message) -> bool:
+    """An empty one would teach the model to say nothing. OpenAI's format leaves one out by a weight of 0."""
+    says_something = message["content"].strip() or message.get("tool_calls")
+    return message["role"] == "assistant" and bool(says_something) and message.get("weight") != 0
 
 
 def _decoded(value: Any, key: str, kind: type) -> Any:

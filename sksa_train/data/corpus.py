@@ -106,9 +106,7 @@ class Corpus:
 
     @property
     def target_share(self) -> float:
-        """Of its tokens. Where no manifest counts them, it is of an even sample."""
-        if self.manifest and self.manifest.targets is not None:
-            return self.manifest.targets / self.n_tokens
+        """Of an even sample of its tokens."""
         mask = self.loss_mask
         return 1.0 if mask is None else float(mask[:: self.n_tokens // _SAMPLED_TOKENS | 1].astype(bool).mean())
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -71,3 +71,23 @@ class Examples:
     def moved(self, epoch: int, bounds: np.ndarray, to: Self) -> np.ndarray:
         """Another length packs them otherwise, so it starts a new epoch."""
         return np.zeros((0, 2), np.int64)
+
+
+class Cutting(NamedTuple):
+    """What a sample's length does to a corpus of examples."""
+
+    n_cut: int
+    n_without_targets: int  # of those
+    target_share: float  # of the tokens that are left
+
+    @classmethod
+    def of(cls, corpus: Corpus, length: int) -> Self:
+        mask = corpus.loss_mask
+        assert corpus.manifest and corpus.manifest.targets is not None and mask is not None
+        n_cut, n_without, targets, tokens = 0, 0, corpus.manifest.targets, corpus.n_tokens
+        for documents, lengths in corpus.length_blocks():
+            for start, size in zip(*corpus.extents(documents[lengths > length]), strict=True):
+                kept, lost = np.split(mask[start : start + size], [length + 1])  # The label at the cut is kept.
+                n_cut, n_without = n_cut + 1, n_without + (not kept.any())
+                targets, tokens = targets - int(np.count_nonzero(lost)), tokens - int(size) + length
+        return cls(n_cut, n_without, targets / tokens)

@@ -1,12 +1,13 @@
 """Which files `prepare` reads, and in what form."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from sksa_train.data.corpus import FLAT_META, INDEX, TOKENS
-from sksa_train.data.hub_datasets import CARD, Part, could_be_on_hub, has_card_header, repository_files, saved_files
+from sksa_train.data.hub_datasets import Part, could_be_on_hub, has_card_header, repository_files, saved_files
 from sksa_train.data.manifest import MANIFEST
 from sksa_train.errors import UserError
 
@@ -14,6 +15,8 @@ Format = Literal["auto", "jsonl", "parquet", "arrow", "csv", "tsv", "text"]
 _FORMATS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
 _FORMATS |= {".arrow": "arrow", ".feather": "arrow", ".csv": "csv", ".tsv": "tsv"}
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
+_ABOUT = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?", re.IGNORECASE)
+_TRAIN, _HELD_OUT = (re.compile(f"(?<![a-z])({x})(?![a-z])") for x in ("train", "test|validation|valid|val|dev"))
 
 
 class InputFile(NamedTuple):
@@ -30,14 +33,16 @@ def find_inputs(
     format: Format = "auto",
     part: Part = Part(),  # noqa: B008
 ) -> list[InputFile]:
-    """In the order given, and a folder's files by name. With `include`, a dataset's folder is one like any other."""
+    """In the order given, and a folder's files by name."""
     files = []
     try:
         for path in (Path(os.path.expanduser(path)) for path in paths):  # noqa: PTH111 (Path raises on ~typo)
-            found = None if include and path.is_dir() else _dataset_files(path, part)
-            if found is None and path.is_dir():
-                found = [file for file in _walk(path, part) if not include or any(map(file.match, include))]
-            found = [path] if found is None else found
+            if path.is_dir():
+                found = _folder_files(path, part, include)
+            elif not path.exists() and could_be_on_hub(path) and not _is_table(path):
+                found = repository_files(path, part)
+            else:
+                found = [path]
             if not found:
                 raise UserError(f"{path} holds no files" + (f" that match {', '.join(include)}" if include else ""))
             files += [_describe(file, format) for file in found]
@@ -46,18 +51,20 @@ def find_inputs(
     return files
 
 
-def _dataset_files(path: Path, part: Part) -> list[Path] | None:
-    """None for what is no Hugging Face dataset. A repository has records and a card, which is no document."""
-    if not path.exists():
-        return repository_files(path, part) if could_be_on_hub(path) and not _is_table(path) else None
-    if (saved := saved_files(path, part)) is not None or not path.is_dir():
-        return saved
-    if any(part):
-        return repository_files(path, part)
-    if not (path / CARD).is_file():
-        return None
-    are_tables = [_is_table(file) for file in _walk(path, part) if file != path / CARD]
-    return repository_files(path, part) if any(are_tables) and (all(are_tables) or has_card_header(path)) else None
+def _folder_files(folder: Path, part: Part, include: Sequence[str]) -> list[Path]:
+    """A dataset's are those of one split. Its card and its licence are no documents."""
+    files = list(_walk(folder, part))
+    tables = [file for file in files if _is_table(file)]
+    is_repository = tables and saved_files(folder, part) is None and (any(part) or has_card_header(folder))
+    if is_repository:
+        files = repository_files(folder, part, tables)
+    elif tables and all(_is_table(file) or _ABOUT.fullmatch(file.name) for file in files):
+        files = tables
+    files = [file for file in files if not include or any(map(file.match, include))]
+    names = [] if is_repository else [str(file.relative_to(folder)) for file in files if _is_table(file)]
+    if (held_out := next(filter(_HELD_OUT.search, names), None)) and any(map(_TRAIN.search, names)):
+        raise UserError(f"{folder} has training data beside {held_out}; name the files to read, or choose with --split")
+    return files
 
 
 def _suffix(path: Path) -> str:

@@ -37,7 +37,7 @@ class Prepared(NamedTuple):
         if not self.n_rendered:
             return None
         return (
-            f"{self.n_rendered:,} of the texts look like rendered chats, but their markers were read as plain text; "
+            f"{self.n_rendered:,} of the records look like rendered chats, but their markers were read as plain text; "
             "for chats, run `prepare` with --rendered, or with --text-key messages if the records have those"
         )
 
@@ -69,30 +69,40 @@ def prepare_corpus(
     """`advance` is told how many more bytes of the files have been read. If `rendered`, texts are chats."""
     counts: Counter[int] = Counter()
     n_empty = n_rendered = 0
-    documents = _documents(files, key, advance)
-    first = list(islice(documents, 1))
+
+    def filled() -> Iterator[tuple[InputFile, Document]]:
+        nonlocal n_empty
+        for file, document in _documents(files, key, advance):
+            if document if isinstance(document, str) else document.answers:
+                yield file, document
+            else:
+                n_empty += 1
+
+    first = list(islice(documents := filled(), 1))
     are_chats = rendered or any(isinstance(document, Chat) for _, document in first)
     encode: Any = ChatTemplate(tokenizer) if are_chats else Encoder(tokenizer)
-    looks_rendered = _rendered_test(tokenizer) if not are_chats else None
+    looks_rendered = encode.is_rendered if are_chats else _rendered_test(tokenizer)
 
     def batches() -> Iterator[Batch]:
         nonlocal n_empty, n_rendered
         batch, size = [], 0
         for file, document in chain(first, documents):
             is_text = isinstance(document, str)
-            if not (document if isinstance(document, str) else document.answers):
-                n_empty += 1
-                continue
-            if is_text == are_chats and not rendered:
+            # A prompt and its completion may have been rendered too.
+            is_rendered = looks_rendered(document if isinstance(document, str) else document.messages[0]["content"])
+            if rendered and is_rendered:
+                document = document if isinstance(document, str) else "".join(x["content"] for x in document.messages)
+                if not encode.has_answer(document):
+                    n_empty += 1
+                    continue
+            elif rendered and is_text:
+                raise UserError(f"{file.path}: {reprlib.repr(document)} is not in this tokenizer's chat template")
+            elif is_text == are_chats:
                 raise UserError(
                     f"{file.path} has {'texts among chats' if is_text else 'chats among texts'}, which are packed "
                     "differently; prepare them apart, and mix them in data.train"
                 )
-            if rendered and is_text and not encode.is_rendered(document):
-                raise UserError(
-                    f"{file.path}: {reprlib.repr(document)} has no answer in this tokenizer's chat template"
-                )
-            n_rendered += bool(looks_rendered and looks_rendered(document))
+            n_rendered += is_rendered and not rendered
             batch.append(document)
             if (size := size + size_of(document) + _DOCUMENT_OVERHEAD) >= _BATCH_CHARACTERS:
                 yield batch
@@ -106,7 +116,7 @@ def prepare_corpus(
             yield encoded
         if not counts:
             where = f"{files[0].path}" + " or the other inputs" * (len(files) > 1)
-            raise UserError(f"there is no {'chat with an answer' if are_chats else 'text'} in {where}")
+            raise UserError(f"there is no text in {where}" + ", nor a chat with an answer" * bool(n_empty))
 
     try:
         manifest = write_batches(prefix, counted(), len(tokenizer), tokenizer)

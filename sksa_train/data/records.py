@@ -7,7 +7,7 @@ import lzma
 import re
 import reprlib
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain, count
 from typing import IO, Any
@@ -79,12 +79,10 @@ def _document(record: Any, key: str, file: InputFile, unit: str, number: int) ->
     if isinstance(value, str) and key not in TURN_KEYS:
         value.isascii() or value.encode()
         return value
-    keys = _keys_read(record, key)
-    if (
-        key in record
-        and key not in TURN_KEYS
-        and not (isinstance(value, list) and value and isinstance(value[0], dict))
-    ):
+    if value is None and (keys := chat_keys(record)):
+        return chat_of(record, keys, f"{file.path}, {unit} {number}")
+    keys, has_turns = _keys_read(record, key), isinstance(value, list) and value and isinstance(value[0], dict)
+    if key not in TURN_KEYS and not has_turns:
         raise UserError(f"{key!r} is {'null' if value is None else reprlib.repr(value)}, not a string")
     return chat_of(record, keys, f"{file.path}, {unit} {number}")
 
@@ -143,12 +141,12 @@ def _table(stream: Any, file: InputFile, key: str) -> Iterator[Document]:
     if file.format == "parquet":
         # Without a buffer size, a row group's whole column is read at once.
         table = pq.ParquetFile(stream, buffer_size=BUFFER_BYTES, pre_buffer=False)
-        names = table.schema_arrow.names
+        schema = table.schema_arrow
     else:
         stream.read(8 * stream.peek(1).startswith(b"ARROW1"))  # Arrow's file format is its stream within a frame.
-        names = (table := pa.ipc.open_stream(stream)).schema.names
+        schema = (table := pa.ipc.open_stream(stream)).schema
     try:
-        columns, rows = _keys_read(names, key), count(1)
+        columns, rows = _keys_read(schema.names, key), count(1)
     except UserError as error:
         raise UserError(f": {error}") from None
     if file.format == "parquet":
@@ -157,10 +155,12 @@ def _table(stream: Any, file: InputFile, key: str) -> Iterator[Document]:
         batches = (part for batch in table for part in _checked_slices(batch.select(columns)))
     for record, row in zip((record for batch in batches for record in batch.to_pylist()), rows, strict=False):
         try:
-            document = _document(record if isinstance(record.get(key), str) else _filled(record), key, file, "row", row)
+            if key in TURN_KEYS or not isinstance(record.get(key), str):
+                record = {name: _as_in_json(value, schema.field(name).type) for name, value in record.items()}
+            document = _document(record, key, file, "row", row)
             if size_of(document) > MAX_RECORD_BYTES // 4 and len(str(document).encode()) > MAX_RECORD_BYTES:
                 raise UserError(_too_long("the text"))
-        except UserError as error:
+        except ValueError as error:
             raise UserError(f", row {row}: {error}") from None
         yield document
 
@@ -170,11 +170,13 @@ def _checked_slices(batch: Any) -> Iterator[Any]:
     return (batch.slice(start, _TABLE_ROWS) for start in range(0, len(batch), _TABLE_ROWS))
 
 
-def _filled(value: Any, is_nested: bool = False) -> Any:
-    """A table gives each nested object the keys of all the others, as nulls, which a template would write out."""
-    if isinstance(value, Mapping):
-        return {key: _filled(x, True) for key, x in value.items() if x is not None or not is_nested}
-    return [_filled(x, True) for x in value] if isinstance(value, list) else value
+def _as_in_json(value: Any, kind: Any) -> Any:
+    """A table gives a nested object the keys of all the others, as nulls, and holds one of no fixed shape as text."""
+    if isinstance(value, dict):
+        return {key: _as_in_json(x, kind.field(key).type) for key, x in value.items() if x is not None}
+    if isinstance(value, list) and not pa.types.is_map(kind):
+        return [_as_in_json(x, kind.value_type) for x in value]
+    return json.loads(value) if value and isinstance(kind, pa.JsonType) else value
 
 
 def _delimited(stream: IO[bytes], file: InputFile, key: str) -> Iterator[Document]:

@@ -1,6 +1,7 @@
 """Numbers hidden in a text, and questions for them at its end. One pass over the text answers them all."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -29,12 +30,13 @@ class Asker:
     """It puts a text and questions into tokens: as one document, or through a chat model's template."""
 
     def __init__(self, tokenizer: Any, chat: bool | None = None) -> None:
-        """By default, a tokenizer that has a template is a chat model's."""
-        self.encoder, self.is_chat = Encoder(tokenizer), bool(tokenizer.chat_template) if chat is None else chat
+        """By default, a tokenizer is a chat model's if it has a template that can render a question."""
+        self.encoder, self.is_chat = Encoder(tokenizer), False
         self.opening = self.before_answer = self.after_answer = np.zeros(0, np.int32)
-        if self.is_chat:
-            template = ChatTemplate(tokenizer)
-            self.opening, self.before_answer, self.after_answer = map(template.tokens, template.frame)
+        with nullcontext() if chat else suppress(UserError):
+            if chat is not False:
+                template, self.is_chat = ChatTemplate(tokenizer), True
+                self.opening, self.before_answer, self.after_answer = map(template.tokens, template.frame)
 
     def encoded(self, *texts: str) -> list[np.ndarray]:
         return [self.encoder([text]).tokens[len(self.encoder.opening) : -1] for text in texts]

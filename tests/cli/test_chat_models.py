@@ -74,11 +74,16 @@ def test_it_learns_says_what_it_cut_and_is_the_same_resumed_on_other_ranks(folde
     train_here(*sft(folder, "whole"))
     for output in (capsys.readouterr().out, cli("plan", *sft(folder, "planned"))):
         assert re.search(r"\b\d+\.\d% of the tokens of \S+chats are targets", output)
-        assert re.search(r"1 of the 41 examples of \S+chats are longer than seq_len 128", output)
+        assert re.search("1 of its 41 examples are longer and lose their ends, which leaves 1 without a target", output)
     lines = curve(folder / "whole")
     assert lines[-1]["lm_loss"] < lines[0]["lm_loss"] - 0.5 and all(x["kl_loss"] > 0 for x in lines)
     train_on_ranks(2, [sft(folder, "ranks", "stop_after=2"), sft(folder, "ranks", "parallel.cp=2")], folder)
     assert_tensors_close(stored_tensors(folder / "ranks", 4), stored_tensors(folder / "whole", 4))
+
+
+def test_a_length_that_cuts_off_every_answer_is_refused(folder):
+    with pytest.raises(UserError, match=r"every answer of \S+ lies past seq_len 16"):
+        train_here(*sft(folder, "too_short", "seq_len=16"))
 
 
 def test_generate_asks_through_the_template_and_stops_at_the_end_of_the_turn(folder, tmp_path):
@@ -134,3 +139,5 @@ def test_retrieval_is_a_chat_in_the_template():
         )
         assert number in [tokenizer.decode(quiz.tokens[start:stop]) for start, stop in quiz.answers]
     assert not Asker(tokenizer, chat=False).is_chat
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    assert not Asker(tokenizer).is_chat

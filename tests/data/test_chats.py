@@ -3,6 +3,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -142,11 +143,12 @@ def test_only_the_completion_and_answers_with_a_weight_are_targets():
         {"prompt": CHAT[:4], "completion": CHAT[4:]},
         {"messages": [*CHAT[:4], CHAT[4] | {"weight": 0}]},
         {"messages": turns(("assistant", "Welcome!"), ("user", "Hello."))},
+        {"prompt": "When?", "completion": " ", "text": None},
     ]
     tokenizer, output, documents, targets = prepared(records)
     assert tokenizer.decode(documents[0]) == "<turn>user\nWhen?<end>\n<turn>assistant\nNow.<end>\n"
     assert targets == ["Now.<end>", "Yes.<end>", "At nine.\n\nBe early 😀<end>"]
-    assert "in 3 chats from 1 file(s); left out 1 without an answer" in output
+    assert "in 3 chats from 1 file(s); left out 2 without an answer" in output
 
 
 @pytest.mark.parametrize(("template", "end"), [("thinking", "<end>"), ("instructions", "</s>")])
@@ -185,7 +187,7 @@ def test_rendered_chats_are_pointed_out_or_read_as_such():
     as_chats = prepared([{"messages": CHAT}])[2:]
     assert prepared(records, "--rendered")[2:] == prepared(records, "--text-key", "messages")[2:] == as_chats
     for template in ("turns", None):
-        assert "1 of the texts look like rendered chats" in prepared(records, template=template)[1]
+        assert "1 of the records look like rendered chats" in prepared(records, template=template)[1]
     assert not Path("out/c_loss_mask.bin").exists()
     assert "rendered" not in prepared([{"text": "A text about <turn> and <end>."}])[1]
 
@@ -203,6 +205,7 @@ def test_rendered_chats_are_pointed_out_or_read_as_such():
         ({"messages": WITH_TOOLS[2:]}, "headings", "line 2: the chat template leaves out message 1, of the role tool"),
         ({"messages": CHAT[1:] + CHAT}, "instructions", "line 2: the chat template fails: system comes first"),
         ({"messages": turns(("user", "\ud83d"), ("assistant", "x"))}, "turns", "line 2: .*surrogates"),
+        ({"messages": [CHAT[1], CHAT[4] | {"reasoning_content": "Hm."}]}, "turns", "line 2: .* out the reasoning"),
         ({"text": "x"}, "turns", "chats.jsonl has texts among chats"),
     ],
 )
@@ -210,6 +213,22 @@ def test_a_chat_that_cannot_be_read_whole_is_named(record, template, message):
     with pytest.raises(UserError, match=message):
         prepared([{"messages": CHAT}, record], template=template)
     assert not list(Path("out").glob("*"))
+
+
+def test_a_rendered_prompt_and_its_completion():
+    prompt = chat_tokenizer("turns").apply_chat_template(CHAT[1:2], tokenize=False, add_generation_prompt=True)
+    records = [{"prompt": prompt, "completion": "Yes.<end>\n"}]
+    assert "1 of the records look like rendered chats" in prepared(records)[1]
+    assert prepared([*records, {"text": prompt}], "--rendered")[2:] == prepared([{"messages": [CHAT[1], CHAT[4]]}])[2:]
+
+
+def test_a_saved_dataset_gives_schemas_of_any_shape_as_they_were():
+    schemas = [{"type": "object", "properties": {name: {"type": "string"}}} for name in ("day", "pier")]
+    records = [{"messages": CHAT, "tools": [{"name": "timetable", "parameters": x}]} for x in schemas]
+    expected = prepared(records, template="thinking")[2]
+    datasets.Dataset.from_list(records, on_mixed_types="use_json").save_to_disk("saved")
+    prepare("saved", "--tokenizer", "tokenizer", "--overwrite")
+    assert documents_of("out/c") == expected
 
 
 def test_the_mask_cannot_be_lost_or_changed():

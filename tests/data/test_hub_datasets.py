@@ -50,7 +50,8 @@ def test_a_saved_dataset_is_its_shards_in_order():
 def test_a_repository_is_its_split_without_its_card():
     save({f"repo/{name}": content for name, content in REPOSITORY.items()})
     assert texts_of("repo") == as_bytes(TEXTS)
-    assert texts_of("repo", "--split", "test") == texts_of("repo", "--include", "test-*") == as_bytes(["held out"])
+    assert texts_of("repo", "--split", "test") == as_bytes(["held out"])
+    assert texts_of("repo", "--include", "*-00000-*") == as_bytes(TEXTS[:2])
 
 
 def test_a_repository_with_several_subsets_asks_for_one():
@@ -59,6 +60,22 @@ def test_a_repository_with_several_subsets_asks_for_one():
     assert texts_of("repo", "--subset", "fr") == as_bytes(["oui"])
     with pytest.raises(UserError, match=r"\['en', 'fr'\]\); choose one with --subset"):
         texts_of("repo")
+
+
+def test_no_table_is_passed_over_and_no_held_out_one_slips_in():
+    tables = {f"plain/{name}.jsonl": f'{{"text": "{name}"}}'.encode() for name in ("books", "dev-docs")}
+    save(tables | {"plain/README.md": b"# Ours", "plain/LICENSE": b"MIT"})
+    assert texts_of("plain") == as_bytes(["books", "dev-docs"])
+    save({"plain/README.md": REPOSITORY["README.md"]})
+    with pytest.raises(UserError, match=r"plain/books\.jsonl is in none of the splits"):
+        texts_of("plain")
+    save({f"repo/{name}": content for name, content in REPOSITORY.items()})
+    with pytest.raises(UserError, match=r"repo/data has training data beside test-0"):
+        texts_of("repo/data")
+    assert texts_of("repo/data", "--split", "train") == as_bytes(TEXTS)
+    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk("saved")
+    with pytest.raises(UserError, match="single saved split, which --split test cannot choose from"):
+        texts_of("saved", "--split", "test")
 
 
 def test_a_projects_readme_is_a_document():

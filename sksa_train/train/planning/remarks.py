@@ -7,6 +7,7 @@ from itertools import islice
 import torch.distributed as dist
 
 from sksa_train.data.dataset import Dataset, blend
+from sksa_train.data.examples import Cutting
 from sksa_train.train.planning.job import Job
 from sksa_train.train.planning.learning import loss_onsets
 
@@ -42,12 +43,15 @@ def _on_targets(job: Job, datasets: Mapping[str, Dataset]) -> Iterator[str]:
     """For each corpus that has a loss mask, as far as a list is worth reading."""
     corpora = (corpus for name in job.recipe.data.train if name in datasets for corpus in datasets[name].shares)
     for corpus in islice((x for x in corpora if x.mask_file), _MOST_LISTED):
-        yield f"{corpus.target_share:.1%} of the tokens of {corpus.prefix} are targets"
+        if not corpus.has_examples:
+            yield f"about {corpus.target_share:.0%} of the tokens of {corpus.prefix} are targets"
         for length in sorted({stage.seq_len for stage in job.stages if corpus.has_examples}):
-            if n_cut := sum(count for size, count in corpus.length_counts.items() if size > length):
+            n_cut, n_without_targets, share = Cutting.of(corpus, length)
+            yield f"{share:.1%} of the tokens of {corpus.prefix} are targets at seq_len {length:,}"
+            if n_cut:
                 yield (
-                    f"{n_cut:,} of the {corpus.n_documents:,} examples of {corpus.prefix} are longer than seq_len "
-                    f"{length:,}, and lose their ends; the longest has {corpus.longest:,} tokens"
+                    f"{n_cut:,} of its {corpus.n_documents:,} examples are longer and lose their ends, which leaves "
+                    f"{n_without_targets:,} without a target; the longest has {corpus.longest:,} tokens"
                 )
 
 

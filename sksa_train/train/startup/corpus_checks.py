@@ -8,6 +8,7 @@ import xxhash
 
 from sksa_train.data.contents import blocks_of, content_hash, survey
 from sksa_train.data.corpus import Corpus
+from sksa_train.data.examples import Cutting
 from sksa_train.errors import UserError
 from sksa_train.parallel.mesh import from_all_ranks
 from sksa_train.parallel.rank_zero import on_every_rank, say
@@ -51,9 +52,14 @@ def content_hashes(named: Iterable[Corpus], vocab_size: int, known: Mapping[str,
 
 
 def check_documents(job: Job, batches: Batches) -> None:
-    """Long samples teach nothing of what needs length, if every document in them is short."""
+    """Long samples teach nothing of what needs length, if every document in them is short. Short ones may lose all."""
+    corpora = [corpus for name in job.recipe.data.train for corpus in batches.corpora[name].shares]
+    for length in {stage.seq_len for stage in job.stages if stage.spec.losses.lm}:
+        for corpus in corpora:
+            if corpus.has_examples and not Cutting.of(corpus, length).target_share:
+                raise UserError(f"data.train: every answer of {corpus.prefix} lies past seq_len {length:,}; raise that")
     if job.recipe.data.mask_documents:
-        longest = max(corpus.longest for name in job.recipe.data.train for corpus in batches.corpora[name].shares)
+        longest = max(corpus.longest for corpus in corpora)
         where = f"the longest document of data.train has {longest} tokens, so"
         for stage in job.stages:
             if stage.last_step > job.kept.step:
