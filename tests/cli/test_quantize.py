@@ -129,7 +129,10 @@ def test_unusable_text_is_refused_with_the_cause(tmp_path):
     write_corpus(tmp_path / "foreign", [np.full(999, 300)], 301)
     (tmp_path / "mixture.txt").write_text("".join(f"1 data/moved_{n}\n" for n in range(99)))
     (tmp_path / "table.csv").write_text("a,b")
+    (tmp_path / "records.txt").write_text('{"text": "x"}\n{"text": "y"}\n')
     with pytest.raises(UserError, match=r"--format text \(those options are `prepare`'s"):
+        chosen(source, tmp_path / "records.txt")
+    with pytest.raises(UserError, match="--text-key: a, b"):
         chosen(source, tmp_path / "table.csv")
     causes = {"short.txt": "11 tokens", "empty.txt": "0 tokens", "records.jsonl": "--text-key", "absent": "cannot read"}
     for name, message in (causes | {"foreign": "token id 300", "mixture.txt": "moved_0.bin does not exist"}).items():
