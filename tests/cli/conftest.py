@@ -33,6 +33,8 @@ def offline_steps():
         elif words[0] == "train" and words[1].endswith("demo"):
             steps.append([*words, "stop_after=1", "wandb.mode=disabled"])
     examples = [code for page in PAGES for code in blocks(page, "python") if "smoke" in code or "write_corpus" in code]
+    # TRL would take the process group of our commands for its own, so test_fine_tuning.py runs its example.
+    examples = [code for code in examples if "SFTTrainer" not in code]
     return [step for step in steps if step[0] != "launch"] + examples  # test_ranks.py starts ranks
 
 
