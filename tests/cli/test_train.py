@@ -1,3 +1,4 @@
+import shutil
 import sys
 
 import pytest
@@ -27,10 +28,16 @@ def test_one_command_trains_every_stage_and_exports(followed):
     assert exported.logits.shape == (1, 200, 257)
 
 
-def test_the_triton_kernels_follow_the_twins_curve(followed, tmp_path):
+def test_the_triton_kernels_follow_the_twins_curve(tmp_path):
+    """In two legs, each from the same weights, since the warm-up magnifies the rounding of the 12 steps before it."""
     interpreter = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
-    run([*TRAIN, f"output_dir={tmp_path}", "backend=triton"], **interpreter)
-    for kernels, twins in zip(curve(tmp_path), curve(followed.folder / "runs/smoke"), strict=True):
+    whole, early, late = (tmp_path / name for name in ("whole", "early", "late"))
+    train_here("smoke", f"output_dir={whole}", "backend=torch", "wandb.mode=disabled", "stop_after=12")
+    shutil.copytree(whole, late)
+    train_here("smoke", f"output_dir={whole}", "backend=torch", "wandb.mode=disabled")
+    run([*TRAIN, f"output_dir={early}", "backend=triton", "stop_after=12"], **interpreter)
+    run([*TRAIN, f"output_dir={late}", "backend=triton"], **interpreter)
+    for kernels, twins in zip(curve(early) + curve(late)[12:], curve(whole), strict=True):
         for key in twins.keys() & {"lm_loss", "kl_loss", "grad_norm", "held_out_loss_sparse"}:
             assert kernels[key] == pytest.approx(twins[key], rel=1e-3), (key, twins["step"])
 

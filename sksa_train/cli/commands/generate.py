@@ -1,14 +1,16 @@
 """`sksa-train generate`."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from sksa_train.cli.arguments import SourceName
 from sksa_train.errors import UserError
+
+if TYPE_CHECKING:
+    from sksa_train.data.chat_template import ChatTemplate
 
 
 def generate(
@@ -37,7 +39,7 @@ def generate(
     from transformers import TextStreamer
 
     from sksa_train.data.chat_template import ChatTemplate
-    from sksa_train.data.tokenizer import Encoder, load_tokenizer
+    from sksa_train.data.tokenizer import load_tokenizer
     from sksa_train.evaluate.generation import Sampling, continue_prompt
     from sksa_train.hf.carried.origin import carried_by
     from sksa_train.hf.carried.tokenizer import files_of
@@ -53,14 +55,8 @@ def generate(
     if not (name := tokenizer or opened.tokenizer):
         raise UserError(f"{source} has no tokenizer; name one with --tokenizer")
     codec, config = load_tokenizer(name), opened.config
-    template, before = ChatTemplate(codec) if chat else None, [{"role": "system", "content": system}] * bool(system)
-
-    def encode(part: str) -> list[int]:
-        if template:
-            return template.prompt([*before, {"role": "user", "content": part}]).tolist()
-        return Encoder(codec)([part]).tokens[:-1].tolist()  # as training reads a document, without its EOS
-
-    ids = _prompt_ids(encode, text, config.max_position_embeddings)
+    template = ChatTemplate(codec) if chat else None
+    ids = _prompt_ids(codec, text, config.max_position_embeddings, template, system)
     room = config.max_position_embeddings - len(ids)
     if (top := max(*ids, codec.vocab_size - 1)) >= config.vocab_size:
         raise UserError(f"{name} gives token {top}, but the model has {config.vocab_size}; use its own tokenizer")
@@ -87,7 +83,17 @@ def generate(
         dist.destroy_process_group()
 
 
-def _prompt_ids(encode: Callable[[str], list[int]], text: str, longest: int) -> list[int]:
+def _prompt_ids(
+    codec: Any, text: str, longest: int, template: "ChatTemplate | None" = None, system: str | None = None
+) -> list[int]:
+    from sksa_train.data.tokenizer import Encoder
+
+    def encode(part: str) -> list[int]:
+        if template:
+            before = [{"role": "system", "content": system}] if system else []
+            return template.prompt([*before, {"role": "user", "content": part}]).tolist()
+        return Encoder(codec)([part]).tokens[:-1].tolist()  # as training reads a document, without its EOS
+
     if not text:
         raise UserError("the prompt is empty")
     # The start of a far too long text is enough to refuse it.
