@@ -20,7 +20,7 @@ from sksa_train.model.inference import read_batch
 @torch.no_grad()
 def mean_loss(model: torch.nn.Module, tokens: np.ndarray) -> float:
     ids = torch.from_numpy(tokens).to(fastest_device())
-    hidden, _ = read_batch(model.model, ids[None])
+    hidden = read_batch(model.model, ids[None]).hidden
     return float(model.lm_head(hidden[0, :-1], ids[1:]).cross_entropy.mean())
 
 

@@ -158,8 +158,8 @@ class CausalLM(nn.Module):
 
         Tokens where `attention_mask` is 0 are left out. `sparse=False` ignores the indexers.
         """
-        hidden, routes = read_batch(
-            self.model, input_ids, attention_mask, cache, logits_to_keep, return_routes, sparse, backend
+        hidden, routes, *_ = read_batch(
+            self.model, input_ids, attention_mask, cache, logits_to_keep, return_routes, sparse, backend=backend
         )
         logits = self.lm_head(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
         return Output(logits, routes if return_routes else None)

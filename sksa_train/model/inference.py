@@ -25,23 +25,9 @@ class Reading(NamedTuple):
     kl: Tensor | None  # the mean over the rows that have a candidate, and then over layers
 
 
-def read_batch(
-    decoder: "Decoder",
-    input_ids: Tensor,
-    attention_mask: Tensor | None = None,
-    cache: Cache | None = None,
-    keep: int = 0,
-    return_routes: bool = False,
-    sparse: bool | None = None,
-    backend: str = "auto",
-) -> tuple[Tensor, dict[int, Tensor]]:
-    """Hidden states [B, T, E] and routes [B, T, K] by layer, of the last `keep` columns of input_ids, or of all."""
-    return read_documents(decoder, input_ids, attention_mask, cache, keep, return_routes, sparse, backend=backend)[:2]
-
-
 @torch.autocast("cpu", enabled=False)  # The model computes in its own dtype, and routes in fp32.
 @torch.autocast("cuda", enabled=False)
-def read_documents(
+def read_batch(
     decoder: "Decoder",
     inputs: Tensor,
     attention_mask: Tensor | None = None,
@@ -54,7 +40,8 @@ def read_documents(
 ) -> Reading:
     """`inputs` are ids [B, T] or embeddings [B, T, E], and `options` are further fields of the `ForwardContext`.
 
-    Each row is one document, unless `packed_lengths` gave `lengths`. Those and the KL cannot go with a cache.
+    The results are of the last `keep` columns, or of all. Each row is one document, unless `packed_lengths` gave
+    `lengths`. Those and the KL cannot go with a cache.
     """
     if inputs.dim() != 2 + inputs.is_floating_point() or not inputs.numel():
         name, width = ("inputs_embeds", ", width") if inputs.is_floating_point() else ("input_ids", "")

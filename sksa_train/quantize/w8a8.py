@@ -85,7 +85,7 @@ class _Reading:
 def _read(source: Source, dtype: torch.dtype, ids: Tensor) -> _Reading:
     model, ids = model_on_demand(source, dtype, fastest_device()), ids.to(fastest_device())
     experts = watch_experts(model)
-    hidden, routes = read_batch(model.model, ids, return_routes=True)
+    hidden, routes, *_ = read_batch(model.model, ids, return_routes=True)
     losses = model.lm_head(hidden[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).cross_entropy
     for layer, indexer in source.config.routed_layers.items():
         if layer in routes:

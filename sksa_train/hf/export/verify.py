@@ -72,7 +72,7 @@ def _from_source(
     model = model_on_demand(source, dtype, ids.device, compute)
     _refuse_overflow(model, dtype)
     experts = watch_experts(model)
-    hidden, routes = read_batch(model.model, ids, return_routes=True)
+    hidden, routes, *_ = read_batch(model.model, ids, return_routes=True)
     return _results(model.lm_head(hidden[0, positions])[None], routes, experts, positions), experts
 
 

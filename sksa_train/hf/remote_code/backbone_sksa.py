@@ -15,7 +15,7 @@ from sksa_train.hf.remote_code.fine_tuning_sksa import carry_loss
 from sksa_train.model.cache import Cache
 from sksa_train.model.context import Losses
 from sksa_train.model.decoder import Decoder
-from sksa_train.model.inference import packed_lengths, read_documents
+from sksa_train.model.inference import packed_lengths, read_batch
 from sksa_train.model.layers.factory import Embedding, Factory
 from sksa_train.model.layers.int8 import Int8Factory
 
@@ -130,7 +130,7 @@ class SksaBackbone(Decoder):
             output_hidden_states = self.settings.output_hidden_states
         keep = 0 if output_hidden_states else columns_to_keep
         options = {"backend": backend, "recompute": recompute, "kl": kl, "keep_inputs": output_hidden_states}
-        read = read_documents(self, inputs, attention_mask, cache, keep, return_routes, lengths=lengths, **options)
+        read = read_batch(self, inputs, attention_mask, cache, keep, return_routes, lengths=lengths, **options)
         hidden = read.hidden
         if read.kl is not None and kl_into is not None:
             kl_into.append(read.kl)
