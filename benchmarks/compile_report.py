@@ -31,7 +31,7 @@ from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, V
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-HOT = "_tile_|teacher|index_|int8_"  # the kernels that multiply matrices
+HOT = "_tile_|teacher|index_|int8_|latent_"  # the kernels that multiply matrices
 
 
 class Shape(NamedTuple):
@@ -53,6 +53,13 @@ SHAPES = {
     "fp32": Shape(9, 3, 128, 128, 1, 8, torch.float32),
     "narrow": Shape(9, 3, 24, 6, 16, 8, torch.float32),
     "widest_fp32": Shape(2, 2, 256, 256, 1, 8, torch.float32),
+}
+# Heads and index heads: DeepSeek-V3.2, GLM-5, and GLM-4.7-Flash with the indexers that `convert` gives it.
+LATENT_SHAPES = {
+    "mla": (128, 64, torch.bfloat16),
+    "mla_glm": (64, 32, torch.bfloat16),
+    "mla_few": (20, 32, torch.bfloat16),
+    "mla_fp32": (20, 32, torch.float32),
 }
 # Hidden and intermediate sizes, experts, and experts per row: Qwen3-30B-A3B, Mixtral-8x7B, and sizes that fit no tile.
 INT8_SHAPES = {
@@ -94,6 +101,26 @@ def run_operators(shape: Shape, n_tokens: int = 131072) -> None:
         visibility = Visibility(window[:3], None, Selection(routes, last))
         stored = keys if table is None else [Pages(keys, table)]
         step_attention(visibility, stored, "triton")(query[:3], stored, stored, visibility, 0.1)
+
+
+def run_latent_operators(heads: int, index_heads: int, dtype: torch.dtype, n_tokens: int = 16384) -> None:
+    """The same as an MLA layer with DSA calls them, on keys of 576 whose first 512 entries are the values."""
+    with torch.device("meta"):
+        query, key = (torch.empty(n_tokens, n, 576, dtype=dtype, requires_grad=True) for n in (heads, 1))
+        index_query = torch.empty(n_tokens, index_heads, 128, dtype=dtype)
+        indexer = Indexer(index_query, index_query[:, 0], torch.empty(n_tokens, index_heads))
+        per_row, spans = torch.empty(n_tokens, dtype=torch.int32), torch.empty(n_tokens, 1, 2, dtype=torch.int32)
+    candidates = Candidates(per_row, per_row)
+    routes = select_routes(indexer, candidates, 2048, 0, "triton")
+    visibility = Visibility(spans, None, Selection(routes, candidates), 2049)
+    for deterministic in (False, True):
+        out, lse = attend(query, key, 512, visibility, 0.1, "triton", deterministic)
+        out.backward(torch.empty_like(out))
+    log_sum_exp(query, key, Visibility(spans), 0.1, "triton")
+    for covered in (None, routes):
+        indexer_kl(Teacher(query, key, lse, 0.1), indexer, candidates, covered, "triton")
+    last = visibility.take(slice(3))
+    step_attention(last, key, "triton")(query[:3], key, 512, last, 0.1)
 
 
 def run_int8_operators(hidden: int, intermediate: int, count: int, top_k: int, dtype: torch.dtype) -> None:
@@ -148,7 +175,7 @@ def compile_and_inspect(source: ASTSource, options: Any, arch: int) -> dict[str,
     absent = [name for name, kind in source.signature.items() if kind == "constexpr"]
     return {
         "kernel": source.name,
-        "without": [name for name in absent if name in ("V", "DK", "Grad", "Unions", "Readers", "Slots")],
+        "without": [name for name in absent if name in ("V", "DK", "Grad", "Unions", "Readers", "Slots", "Unit")],
         "rows": source.constants.get((list(source.signature).index("ROWS"),)) if "ROWS" in source.signature else None,
         "registers": resources["REG"],
         "spilled": resources["STACK"],
@@ -166,7 +193,9 @@ def compile_and_inspect(source: ASTSource, options: Any, arch: int) -> dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_MEMORY, default=[90])
-    parser.add_argument("--shape", nargs="+", choices=SHAPES | INT8_SHAPES, default=["published", "int8"])
+    parser.add_argument(
+        "--shape", nargs="+", choices=SHAPES | LATENT_SHAPES | INT8_SHAPES, default=["published", "int8"]
+    )
     parser.add_argument("--kernel", default="", help="only kernels whose name matches this regular expression")
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=ROWS,COLUMNS,WARPS,STAGES", help="try settings")
     arguments = parser.parse_args()
@@ -176,6 +205,8 @@ def main() -> None:
             with recording(arch) as launches, trying(trial):
                 if name in SHAPES:
                     run_operators(SHAPES[name])
+                elif name in LATENT_SHAPES:
+                    run_latent_operators(*LATENT_SHAPES[name])
                 else:
                     run_int8_operators(*INT8_SHAPES[name])
             launches = [x for x in launches if re.search(arguments.kernel, x.kernel.__name__)]

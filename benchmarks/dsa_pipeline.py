@@ -42,11 +42,15 @@ def layer(n: int, make_indexer: Callable[..., tuple[Tensor, ...]]) -> Layer:
     return Layer(*(x.clone().requires_grad_() for x in trained), torch.cat([index_query[:, 0], index_key], 1))
 
 
-def ours(x: Layer) -> tuple[Tensor, Tensor]:
+def routes(x: Layer) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     ends, signs = [len(x.q)], torch.tensor([1.0, -1.0])
     index_query, index_key = (x.hidden[None, :, None] @ weight.T for weight in (x.to_index_query, x.to_index_key))
     weights = (signs * DIM**-0.5).repeat(1, len(x.q), 1)
-    indices, *flat = dsa_indexer(index_query * signs[:, None], index_key, weights, ends, ends, TOP_K)
+    return dsa_indexer(index_query * signs[:, None], index_key, weights, ends, ends, TOP_K)
+
+
+def ours(x: Layer) -> tuple[Tensor, Tensor]:
+    (indices, *flat), ends = routes(x), [len(x.q)]
     return sparse_attention(x.q, x.k, x.v, indices, ends, ends), dsa_kl_loss(x.q, x.k, *flat, indices, ends, ends)
 
 
@@ -77,15 +81,16 @@ def peer(x: Layer, chunk: int) -> tuple[Tensor, Tensor]:
         cache_selected_scores=True,
         use_triton=False,
     )
-    return out.view(-1, HEADS, DIM), loss
+    return out.view(*x.q.shape[:2], -1), loss
 
 
 def with_backward(forward: Callable[[Layer], tuple[Tensor, Tensor]], x: Layer, grad: Tensor) -> Result:
     out, loss = forward(x)
-    return Result(out.detach(), loss.detach(), torch.autograd.grad((out, loss), x[:-1], (grad, torch.ones(()))))
+    gradients = torch.autograd.grad((out, loss), x[:-1], (grad, torch.ones(())), materialize_grads=True)
+    return Result(out.detach(), loss.detach(), gradients)
 
 
-def _assert_same(actual: Result, expected: Result) -> None:
+def assert_same(actual: Result, expected: Result) -> None:
     same_rows = torch.isclose(actual.out, expected.out, rtol=1e-3, atol=1e-4).flatten(1).all(1)
     assert same_rows.float().mean() > 0.99  # rounding can flip a near tie
     torch.testing.assert_close(actual.loss, expected.loss, rtol=1e-3, atol=0)
@@ -99,7 +104,7 @@ def compare(n: int) -> None:
         chunk = min(by_chunk, key=by_chunk.__getitem__)
         sides = {"peer": peers[chunk], "ours": partial(run, ours)}
         (peer_bytes, expected), (our_bytes, actual) = map(peak_tensor_bytes, sides.values())
-        _assert_same(actual, expected)
+        assert_same(actual, expected)
         times = best_times(sides)
         peer_time = min(times["peer"], by_chunk[chunk])
         tried = ", ".join(f"{size}: {seconds:.2f} s" for size, seconds in by_chunk.items())

@@ -72,7 +72,7 @@ def test_commands_have_real_options_recipes_and_keys(page):
         ("A vocabulary", [sections.MAX_WIDTH]),
         ("Experts", [sections.MAX_EXPERTS]),
         ("`seq_len`", [sections.MAX_POSITIONS]),
-        ("A head", [sections.MAX_HEAD_DIM]),
+        ("A head", [sections.WIDEST_HEAD]),
         ("A line of JSON Lines", [records.MAX_RECORD_BYTES >> 20]),
         ("A mixture list", [mixture_list.MAX_LIST_BYTES >> 20, mixture_list.MAX_CORPORA]),
     ],

@@ -130,6 +130,14 @@ class TensorReader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self._metadata
 
+    def described(self, prefix: str) -> dict[str, torch.Tensor]:
+        """The tensors whose names start so, by the rest of their names, and without data."""
+        found = {name: x for name, x in self._metadata.state_dict_metadata.items() if name.startswith(prefix)}
+        return {
+            name.removeprefix(prefix): torch.empty(x.size, dtype=x.properties.dtype, device="meta")
+            for name, x in found.items()
+        }
+
     def fill(self, pieces: Iterable[Piece]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")

@@ -1,6 +1,7 @@
 """A conversion's steps in order: train the indexers, choose the budget, export and report. Every rank runs them."""
 
 import json
+import math
 import os
 from pathlib import Path
 
@@ -20,13 +21,13 @@ from sksa_train.evaluate import report
 from sksa_train.evaluate.inputs import Settings
 from sksa_train.evaluate.retrieval import Asker
 from sksa_train.evaluate.summary import summary_lines
-from sksa_train.hf.sources import open_source
+from sksa_train.hf.sources import open_source, stored_shapes
 from sksa_train.parallel.mesh import compute_dtype, from_all_ranks, host_group, join_job
 from sksa_train.parallel.rank_zero import on_every_rank, on_rank_zero, say
 from sksa_train.recipe.loading import load_recipe
 from sksa_train.train.planning.job import Job, plan_job
 from sksa_train.train.run_folder import EXPORT, replace_file
-from sksa_train.train.sizing.layouts import best_layouts
+from sksa_train.train.sizing.layouts import USABLE_SHARE, best_layouts
 from sksa_train.train.sizing.needs import Needs
 from sksa_train.train.trainer import train
 
@@ -41,6 +42,8 @@ def convert(request: Request) -> bool:
     layout: list[str] = from_all_ranks(on_rank_zero(lambda: _layout(request, device)))[0]
     if state["budget"] is None:
         job = on_every_rank(lambda: _job(request, layout))
+        if not _fits_one_rank(job, device):
+            raise UserError("the model is too large for one rank to choose its budget; give --budget, in a new folder")
         if not train(job, remark=False, export=False):
             return False
         budget, loss = _choose_budget(request, state, job, device)
@@ -49,6 +52,10 @@ def convert(request: Request) -> bool:
     if not train(job, remark=False):
         return False
     on_rank_zero(lambda: note_reported_step(request, state, job.last_step))
+    if not _fits_one_rank(job, device):
+        say("the model is too large for one rank to measure; the log has the indexers' KL and captured mass")
+        say(f"export: {request.output / EXPORT}")
+        return True
     measured = _report(request, state, job)
     lines = summary_lines(measured)
     on_rank_zero(lambda: _add_to_card(request.output / EXPORT / "README.md", lines, measured["reference"]))
@@ -69,12 +76,28 @@ def _layout(request: Request, device: torch.device) -> list[str]:
     """The one that `plan` lists first, as overrides."""
     if (world_size := dist.get_world_size()) == 1 or any(x.startswith("parallel") for x in request.overrides):
         return []
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-    on_gpu = device.type == "cuda"
-    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total / here
-    if not (found := best_layouts(Needs(_job(request, []), device), world_size, here, memory, count=1)):
+    needs = Needs(_job(request, []), device)
+    if not (found := best_layouts(needs, world_size, _ranks_here(), _memory_per_rank(device), count=1)):
         raise UserError(f"no layout fits {world_size} ranks' memory; use more, or a shorter --seq-len in a new folder")
     return [f"parallel.{key}={getattr(found[0], key)}" for key in ("tp", "cp", "ep", "zero")]
+
+
+def _ranks_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
+
+
+def _memory_per_rank(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total / _ranks_here()
+
+
+def _fits_one_rank(job: Job, device: torch.device) -> bool:
+    """Choosing the budget and measuring the export put the whole model on every rank."""
+    size = (
+        sum(map(math.prod, stored_shapes(job.final_config).values())) * compute_dtype(job.recipe.dtype, device).itemsize
+    )
+    return all(from_all_ranks(size < USABLE_SHARE * _memory_per_rank(device)))
 
 
 def _choose_budget(request: Request, state: State, job: Job, device: torch.device) -> tuple[int, Loss]:

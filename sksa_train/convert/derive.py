@@ -5,6 +5,8 @@ from typing import Any
 
 from sksa_train.convert.request import Method
 from sksa_train.model.config import ModelConfig
+from sksa_train.model.sections import DsaConfig, MlaConfig
+from sksa_train.ops.latent.shapes import WIDEST_LATENT, WIDEST_TAIL
 from sksa_train.ops.plan.tiles import round_up
 
 Tree = dict[str, Any]
@@ -15,6 +17,7 @@ _ROPE_DIM, _WIDEST_HEAD, _MOST_HEADS = 32, 128, 8
 _SHORT_LENGTH = 2048
 _SINKS, _WIDEST_WINDOW = 4, 128
 _LR, _LR_WIDTH = 3e-3, 576  # The first was tuned on a model as wide as the second.
+_GENTLER = 30  # times, for indexers that have trained
 
 
 def batch_size(config: ModelConfig) -> int:
@@ -35,15 +38,39 @@ def indexer_layers(config: ModelConfig) -> list[int]:
 def indexer_settings(config: ModelConfig, method: Method, length: int) -> Tree:
     """Just large enough for `start: backbone` to copy 3/8 of each key head, within one tile of the kernels."""
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if config.mla:
+        return _mla_indexer(config, config.mla, length)
     copied = max(2, min(3 * config.head_dim // 8, (_WIDEST_HEAD - _ROPE_DIM) // kv_heads) // 2 * 2)
     return {
-        "local_window": max(8, min(_WIDEST_WINDOW, length // 32)),
-        "sink_tokens": _SINKS,
+        **_always_seen(length),
         "heads": min(heads, _MOST_HEADS, max(3, kv_heads)),
         "head_dim": round_up(_ROPE_DIM + kv_heads * copied, 8),
         "query_rank": round_up(heads * copied + 32, 64),
         "rope_dim": _ROPE_DIM,
     } | ({"block_size": 2} if method == "sksa" else {})
+
+
+def _always_seen(length: int) -> Tree:
+    return {"local_window": max(8, min(_WIDEST_WINDOW, length // 32)), "sink_tokens": _SINKS}
+
+
+def _mla_indexer(config: ModelConfig, mla: MlaConfig, length: int) -> Tree:
+    """With a query latent, a retrofit's defaults give the rest of a stock architecture, and the published sizes."""
+    if fixed_budget(config):
+        return {}
+    width = min(_WIDEST_HEAD, round_up(max(2 * mla.rope_dim, config.head_dim), 8))
+    sizes = {"heads": max(4, min(config.num_attention_heads // 2, 32)), "head_dim": width, "rope_dim": mla.rope_dim}
+    if mla.query_rank:
+        return sizes
+    return sizes | _always_seen(length) | {"query_rank": round_up(config.hidden_size // 4, 64)}
+
+
+def fixed_budget(config: ModelConfig) -> int | None:
+    """A model with indexers keeps its budget. So does one that stock servers' kernels take, which have only one."""
+    if config.indexers:
+        return max(indexer.budget for indexer in config.indexers.values())
+    is_published = config.mla and (config.mla.kv_rank, config.mla.rope_dim) == (WIDEST_LATENT, WIDEST_TAIL)
+    return DsaConfig().budget if is_published and config.has_query_latent else None
 
 
 def budgets(length: int) -> list[int]:
@@ -55,6 +82,8 @@ def budgets(length: int) -> list[int]:
 def training_stages(config: ModelConfig, length: int, steps: int) -> list[Tree]:
     """Most is learned on short samples, where the dense teacher is cheap. The last updates teach the long distances."""
     lr, short = _LR * min(1, math.sqrt(_LR_WIDTH / config.hidden_size)), _short_length(config, length)
+    if config.indexers:  # They have trained, and short samples would teach them nothing.
+        return [_stage("full_length", steps, lr / _GENTLER)]
     n_long = steps if short == length else max(1, steps // 9)
     if not (n_short := steps - n_long):
         return [_stage("full_length", steps, lr)]
@@ -88,7 +117,10 @@ def _stage(name: str, steps: int, lr: float, **others: Any) -> Tree:
 def derive_recipe(config: ModelConfig, method: Method, length: int, budget: int | None, steps: int) -> Tree:
     """All but the paths. A warm-up does not depend on the budget, so one that is not yet chosen shows only in logs."""
     ladder = budgets(length)
-    indexer = {"budget": budget or ladder[len(ladder) // 3]} | indexer_settings(config, method, length)
+    model: Tree = {method: {"budget": budget or ladder[len(ladder) // 3]}}
+    if not config.indexers:
+        model[method] |= indexer_settings(config, method, length)
+        model |= {"layers": method, "indexer_layers": indexer_layers(config)}
     return {
         "seq_len": length,
         "batch_size": batch_size(config),
@@ -96,6 +128,6 @@ def derive_recipe(config: ModelConfig, method: Method, length: int, budget: int 
         "optimizer": {"betas": [0.8, 0.95]},
         "checkpoint": {"every": 30},
         "log": {"every": 10},
-        "model": {"layers": method, "indexer_layers": indexer_layers(config), method: indexer},
+        "model": model,
         "stages": training_stages(config, length, steps),
     }

@@ -54,9 +54,11 @@ def _open_backbone(request: Request) -> Source:
     source = open_source(request.model, verify=False)
     config, length = source.config, request.seq_len
     require_float(source, request.model, "converted")
-    if config.is_converted:
+    if config.mla and request.method != "dsa":
+        raise UserError(f"{request.model} has MLA, whose layers can only become DSA layers; leave out --method")
+    if config.is_converted and not config.mla:
         raise UserError(f"{request.model} is converted already; `sksa-train export --budget` changes its budget")
-    if "dense" not in config.kinds:
+    if config.kinds == {"sliding"}:
         raise UserError(f"every layer of {request.model} has a sliding window, so there is nothing to convert")
     if not source.tokenizer:
         raise UserError(f"{request.model} has no tokenizer; save one in its folder")
@@ -77,12 +79,14 @@ def _derive(request: Request, source: Source) -> State:
         wanted = Wanted(max(4, steps * batch), _HELD_OUT_BATCHES * batch)
         found = write_samples(corpora, length, wanted, tokenizer, config.vocab_size, folder / SAMPLES)
     # A search for the budget takes the last of the steps.
-    derived = derive.derive_recipe(
-        config, request.method, length, request.budget, steps if request.budget else max(1, steps - 1)
-    )
+    budget = request.budget or derive.fixed_budget(config)
+    derived = derive.derive_recipe(config, request.method, length, budget, steps if budget else max(1, steps - 1))
     indexer = derived["model"][request.method]
-    if request.budget and request.budget + indexer["local_window"] >= length:
-        raise UserError(f"--budget {request.budget} and the window cover all {length:,} tokens; use a smaller one")
+    if budget and budget + indexer.get("local_window", 0) >= length:
+        fix = "use a smaller one" if request.budget else "give longer documents, or a smaller --budget"
+        raise UserError(
+            f"{'--' * bool(request.budget)}budget {budget} and the window cover all {length:,} tokens; {fix}"
+        )
     paths = {"output_dir": str(folder.resolve()), "init": absolute(request.model)}
     recipe: derive.Tree = paths | {"data": {"train": str(folder.resolve() / SAMPLES / TRAIN)}} | derived
     first_budget = indexer["budget"]
@@ -104,7 +108,7 @@ def _derive(request: Request, source: Source) -> State:
     )
     if (passes := n_read / n_per_epoch) > HARMLESS_PASSES:
         say(f"training reads them {passes:.0f} times over; more long text would give better indexers")
-    state = {"asked": request.identity, "seq_len": length, "held_out": found.held_out, "budget": request.budget}
+    state = {"asked": request.identity, "seq_len": length, "held_out": found.held_out, "budget": budget}
     _write_state(folder, state)
     return state
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from sksa_train.errors import UserError
 from sksa_train.families.keys.checks import SIZES, Keys, Values, refuse_others, transformers_config
 from sksa_train.families.keys.rope import read_rope, write_rope
+from sksa_train.families.keys.sparse import read_sparse_layers
 from sksa_train.families.keys.versions import EXPERTS_AND_INT8_VERSION, PLAIN_VERSION, VERSION_KEY
 from sksa_train.families.keys.windows import read_windows
 from sksa_train.families.naming import Naming
@@ -23,10 +24,16 @@ class Family:
     activation_key: ClassVar[str] = "hidden_act"
     published_code: ClassVar[tuple[str, ...]] = ()  # `auto_map` entries that are copies of transformers' own classes
     namings: ClassVar[tuple[Naming, ...]] = (Naming(),)  # All of these are read, and an export has the first.
+    aliases: ClassVar[tuple[str, ...]] = ()  # other values of `model_type` for the same architecture
+    draft_layers: ClassVar[int] = 0  # of multi-token prediction, where a file does not say how many it has
 
     def read(self, file: Keys) -> Values:
         """The backbone that a `config.json` describes. What the model cannot compute is refused by name."""
         raise NotImplementedError
+
+    def read_layers(self, given: Keys) -> Values:
+        """The layers' kinds. `given` has the keys that the file states, and all of the backbone's sizes."""
+        return read_sparse_layers(given)
 
     def write(self, config: ModelConfig) -> dict[str, Any]:
         """The `config.json` of an export."""
@@ -57,6 +64,7 @@ class StockFamily(Family):
     config_class: ClassVar[str]
     fixed: ClassVar[Keys] = {}  # the options that its code has with no key to say so, where they are not the default
     rotates_partly: ClassVar[bool] = False  # whether its code heeds `partial_rotary_factor`
+    has_indexers: ClassVar[bool] = False  # whether its layers are DSA layers
     wrappers: ClassVar[tuple[str, ...]] = ()  # the multimodal types whose language model usually is of this family
 
     def read(self, file: Keys) -> Values:

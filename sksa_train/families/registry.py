@@ -4,11 +4,12 @@ from dataclasses import fields, replace
 from typing import Any
 
 from sksa_train.errors import UserError
+from sksa_train.families.deepseek_v3 import DeepseekV3, Glm4MoeLite
+from sksa_train.families.deepseek_v32 import DeepseekV32, GlmMoeDsa
 from sksa_train.families.family import Family, StockFamily
 from sksa_train.families.gemma3 import Gemma3
 from sksa_train.families.keys.checks import SIZES, Keys, check_sizes, stated_keys
 from sksa_train.families.keys.rope import write_rope
-from sksa_train.families.keys.sparse import read_sparse_layers
 from sksa_train.families.keys.versions import FORMAT_VERSION, VERSION_KEY
 from sksa_train.families.ksa import Ksa
 from sksa_train.families.llama import Llama
@@ -20,6 +21,7 @@ from sksa_train.families.qwen3 import Qwen3
 from sksa_train.families.qwen3_moe import Qwen3Moe
 from sksa_train.families.sksa import Sksa
 from sksa_train.families.smollm3 import SmolLM3
+from sksa_train.model.attention.kinds import LayerSpec
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.sections import ConfigError
 
@@ -35,12 +37,18 @@ STOCK_FAMILIES: tuple[StockFamily, ...] = (
     Gemma3(),
     Mistral(),
     Ministral(),
+    DeepseekV3(),
+    Glm4MoeLite(),
+    DeepseekV32(),
+    GlmMoeDsa(),
 )
-FAMILIES: dict[str, Family] = {family.model_type: family for family in (*STOCK_FAMILIES, Sksa(), Ksa())}
+FAMILIES: dict[str, Family] = {
+    name: family for family in (*STOCK_FAMILIES, Sksa(), Ksa()) for name in (family.model_type, *family.aliases)
+}
 # For each multimodal type, the usual type of its language model.
 WRAPPERS = {wrapper: family.model_type for family in STOCK_FAMILIES for wrapper in family.wrappers}
 
-# These change no result of an unconverted model, or else its layers' specs hold what they say.
+# These change no result of a stock model, or else its layers' specs hold what they say.
 _NOT_COMPARED = (
     *("family", "max_position_embeddings", "sparse", "summary", "sksa", "dsa"),
     *("layers", "indexer_layers", "sliding_window", "rope", "sliding_rope", "rope_layers", "moe"),
@@ -64,7 +72,7 @@ def read_config(file: Keys) -> ModelConfig:
         check_sizes(file)
         values = family.read(file)
         given = stated_keys(file) | {key: values[key] for key in SIZES}
-        return ModelConfig.from_dict(values | read_sparse_layers(given))
+        return ModelConfig.from_dict(values | family.read_layers(given))
     except KeyError as error:
         raise UserError(f"the key {error} is missing") from None
     except ConfigError as error:
@@ -75,7 +83,8 @@ def read_config(file: Keys) -> ModelConfig:
 
 def export_family(config: ModelConfig) -> Family:
     """The model's own family if that computes it, or else another stock one that does, or else our own type."""
-    candidates = () if config.is_converted else sorted(STOCK_FAMILIES, key=lambda x: x.model_type != config.family)
+    possible = (family for family in STOCK_FAMILIES if family.has_indexers == config.is_converted)
+    candidates = sorted(possible, key=lambda family: family.model_type != config.family)
     return next((family for family in candidates if _computes(family, config)), FAMILIES[Sksa.model_type])
 
 
@@ -94,7 +103,9 @@ def _computes(family: StockFamily, config: ModelConfig) -> bool:
 def _computation(config: ModelConfig) -> dict[str, Any]:
     """What two configs have in common exactly if they compute the same."""
     values = {item.name: getattr(config, item.name) for item in fields(config) if item.name not in _NOT_COMPARED}
-    values["layers"] = [(x.pattern, x.rope and write_rope(x.rope), x.has_experts) for x in config.layer_specs]
+    values["layers"] = [
+        (_keys_read(x, config), x.rope and write_rope(x.rope), x.has_experts) for x in config.layer_specs
+    ]
     values["softmax_scale"] = config.attention_scale
     values["attention_output_bias"] = config.attention_bias and config.attention_output_bias
     if config.expert_layers:
@@ -102,3 +113,10 @@ def _computation(config: ModelConfig) -> dict[str, Any]:
     if len(config.expert_layers) == config.num_hidden_layers:
         del values["intermediate_size"], values["mlp_bias"]
     return values
+
+
+def _keys_read(layer: LayerSpec, config: ModelConfig) -> Any:
+    """An indexer's training changes nothing here, nor does a rank that MLA's query latent overrules."""
+    if layer.routed is None:
+        return layer.pattern
+    return replace(layer.routed, start="random", kl_on_sinks=True, query_rank=1), layer.reuses_routes, config.sparse

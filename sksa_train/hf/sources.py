@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,12 +20,15 @@ from sksa_train.families.multimodal import language_model_keys
 from sksa_train.families.naming import Naming
 from sksa_train.families.registry import WRAPPERS, family_of, read_config
 from sksa_train.hf.carried.tokenizer import has_tokenizer
+from sksa_train.hf.files.block_scales import block_scales_of
 from sksa_train.hf.files.folder import CONFIG, locate, read_config_file, refuse_adapter, refuse_own_code
 from sksa_train.hf.files.int8_config import is_int8
 from sksa_train.hf.files.tensor_names import (
+    CARRIED,
     EMBEDDING,
     HEAD,
     SUMMARY_EMBEDDING,
+    layer_of,
     named_shapes,
     stored_pieces,
 )
@@ -35,6 +39,7 @@ from sksa_train.model.layers.factory import Factory
 from sksa_train.model.layers.int8 import Int8Factory
 from sksa_train.model.roles import named_tensors
 
+DRAFT_LAYERS_KEY = "num_nextn_predict_layers"
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -47,8 +52,12 @@ class Source(Protocol):
     def dtype(self) -> torch.dtype:
         """The dtype that it computes in."""
 
+    @property
+    def carried_tensors(self) -> dict[str, Tensor]:
+        """Those that `hf/carried/tensors.py` describes, without data."""
+
     def fill(self, pieces: Iterable[Piece]) -> None:
-        """Copy the stored values into boxes of the tensors that `config` has."""
+        """Copy the stored values into boxes of the tensors that `config` has, or that are `CARRIED`."""
 
 
 def open_source(source: str | Path, verify: bool = True, group: Any = None) -> Source:
@@ -87,6 +96,10 @@ class CheckpointSource:
         self.dtype: torch.dtype = getattr(torch, checkpoint.state["dtype"])
         self.tokenizer: str | None = checkpoint.tokenizer
 
+    @cached_property
+    def carried_tensors(self) -> dict[str, Tensor]:
+        return self.checkpoint.tensors.described(CARRIED)
+
     def fill(self, pieces: Iterable[Piece]) -> None:
         self.checkpoint.tensors.fill(pieces)
 
@@ -106,6 +119,7 @@ class HuggingFaceSource:
                 has_head = not Path(name).is_dir() and index_lists_head(folder)
                 self.file = language_model_keys(whole, WRAPPERS[wrapper], has_head)
             self.config, self.int8 = read_config(self.file), is_int8(self.file)
+            self.scales = block_scales_of(self.file)
         except UserError as error:
             raise UserError(f"{name}/{CONFIG}: {error}") from None
         refuse_own_code(name, whole, family_of(self.file).published_code)
@@ -123,7 +137,7 @@ class HuggingFaceSource:
 
     @cached_property
     def _weights(self) -> StoredTensors:
-        return StoredTensors(weight_files(self.name, self.file.get("transformers_weights")))
+        return StoredTensors(weight_files(self.name, self.file.get("transformers_weights")), self.scales)
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -139,7 +153,7 @@ class HuggingFaceSource:
         shapes = self._shapes
         # The naming that finds the most tensors is the files' own, or else the best one to name the fault in.
         naming = max(family_of(self.file).namings, key=lambda x: len(named_shapes(shapes, x).keys() & stored.keys()))
-        unused = self._weights.check(named_shapes(shapes, naming), self.name)
+        unused = [x for x in self._weights.check(named_shapes(shapes, naming), self.name) if not self._is_draft(x)]
         # Leaving out the other towers of a multimodal model has been announced already.
         if unused := [name for name in unused if not self.is_multimodal or name.startswith("model.layers.")]:
             listed = unused[0] + f" and {len(unused) - 1} more" * (len(unused) > 1)
@@ -147,7 +161,29 @@ class HuggingFaceSource:
         return naming
 
     def fill(self, pieces: Iterable[Piece]) -> None:
-        self._weights.fill(self._as_stored(pieces, self.naming))
+        own, carried = list[Piece](), list[Piece]()
+        for piece in pieces:
+            (carried if piece.name.startswith(CARRIED) else own).append(
+                piece._replace(name=piece.name.removeprefix(CARRIED))
+            )
+        self._weights.fill(self._as_stored(own, self.naming))
+        if carried:
+            shapes = {name: tuple(x.shape) for name, x in self.carried_tensors.items()}
+            stored = ([x] if self._is_draft(x.name) else stored_pieces(x, self.naming, shapes) for x in carried)
+            self._weights.fill(chain.from_iterable(stored), raw=True)
+
+    def decode_to(self, dtype: torch.dtype) -> None:
+        """From now on, round weights in blocks to this. Their other digits would be kept in every checkpoint."""
+        self._weights.decoded_as = dtype
+
+    @cached_property
+    def carried_tensors(self) -> dict[str, Tensor]:
+        draft = {name: x.described() for name, x in self._weights.raw.items() if self._is_draft(name)}
+        return draft | self._weights.scales_by_tensor(self._shapes, self.naming)
+
+    def _is_draft(self, tensor: str) -> bool:
+        count = self.file.get(DRAFT_LAYERS_KEY, family_of(self.file).draft_layers)
+        return type(count) is int and 0 <= (layer_of(tensor) or 0) - self.config.num_hidden_layers < count
 
     def _as_stored(self, pieces: Iterable[Piece], naming: Naming) -> Iterator[Piece]:
         for piece in pieces:

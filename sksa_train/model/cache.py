@@ -102,6 +102,7 @@ class CachedView(ContinuingView):
         super().__init__(segments.stop, chunk_size, device, segments)
         self.decode_cache, self.whole_lengths = cache, cache.whole_lengths
         self.is_step = bool((segments.stop - segments.start == 1).all())
+        self.rows_per_stored_key = 0 if self.is_step else self.n_text / len(self.lengths)
         self.is_mid_chunk = not segments.end_any(chunk_size)
 
     def _store(self, streams: tuple[Stream, ...]) -> Store:

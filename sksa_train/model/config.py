@@ -13,12 +13,14 @@ from sksa_train.model.sections import (
     ConfigError,
     DsaConfig,
     IndexerConfig,
+    MlaConfig,
     MoeConfig,
     RopeConfig,
     Section,
     SksaConfig,
     SummaryConfig,
 )
+from sksa_train.model.sequence.streams import ItemShapes
 
 _PER_LAYER_KEYS = (
     "layers",
@@ -88,6 +90,7 @@ class ModelConfig(Section):
     """The RoPE of sliding layers, with the keys of `rope`, if it differs from that."""
     rope_layers: Pattern = 1
     """Per layer, 1 for RoPE, and 0 for a layer that rotates nothing, not even in its indexer."""
+    mla: MlaConfig | None = None
     summary: SummaryConfig = field(default_factory=SummaryConfig)
     sksa: SksaConfig = field(default_factory=SksaConfig)
     dsa: DsaConfig = field(default_factory=DsaConfig)
@@ -109,12 +112,22 @@ class ModelConfig(Section):
         self._require(1e-6 <= self.attention_scale <= 100, "softmax_scale", "use 1e-6 to 100")
         for section in ("rope", "sliding_rope"):
             if rope := getattr(self, section):
-                rope.check_fits(self.head_dim, section)
+                rope.check_fits(self.rotary_dim, section)
+        if self.mla:
+            self._check_mla(self.mla)
         self._check_conversion()
         if "sksa" in self.kinds:
             self._check_blocks()
         if self.summary.mix_coeff and not self.has_summaries:
             raise ConfigError("summary.mix_coeff", "is above 0, but no layer has summaries; set `layers` too")
+
+    def _check_mla(self, mla: MlaConfig) -> None:
+        self._require(self.head_dim > mla.rope_dim, "head_dim", f"it must exceed mla.rope_dim ({mla.rope_dim})")
+        rule = f"in MLA every head has its own, so use {self.num_attention_heads}"
+        self._require(self.num_key_value_heads == self.num_attention_heads, "num_key_value_heads", rule)
+        self._require(not self.qk_norm, "qk_norm", "MLA has norms on its latents instead, so set it to false")
+        if others := self.kinds - {"dense", "dsa"}:
+            raise ConfigError("layers", f"has a {min(others)} layer, but an MLA model's can only be dense or dsa")
 
     def _check_conversion(self) -> None:
         """Sliding layers stay as they are, so a kind that is named for them alone would silently not be there."""
@@ -209,6 +222,21 @@ class ModelConfig(Section):
     def is_converted(self) -> bool:
         """Whether any layer is of a kind that no stock architecture has."""
         return not all(KINDS[name].is_stock for name in self.kinds)
+
+    @property
+    def rotary_dim(self) -> int:
+        """The part of a head to which `rope` applies."""
+        return self.mla.rope_dim if self.mla else self.head_dim
+
+    @property
+    def has_query_latent(self) -> bool:
+        return bool(self.mla and self.mla.query_rank)
+
+    def key_and_value(self, tp: int = 1) -> ItemShapes:
+        """What a token leaves for later rows to read, on one of `tp` tensor-parallel ranks."""
+        if self.mla:
+            return ((1, self.mla.kv_rank + self.mla.rope_dim),)
+        return ((self.num_key_value_heads // tp, self.head_dim),) * 2
 
     @property
     def attention_scale(self) -> float:

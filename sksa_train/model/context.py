@@ -88,5 +88,4 @@ class LayerState:
     dense_output: Tensor | None = None  # [text rows, E]: the attention block's output in the dense model's pass
     experts: Tensor | None = None  # int64 [rows, top_k]
     dispatch: Any = None  # how rows get to those experts
-    expert_load: Tensor | None = None  # [experts]: how many of this rank's real text rows chose each
     for_losses: dict[str, Tensor] = field(default_factory=dict)  # whatever a `LayerLoss` needs again in recompute

@@ -1,8 +1,8 @@
 """What each tensor of a model is for. The module that makes a tensor declares this, so nobody reads it off a name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from torch import Tensor, nn
 
@@ -33,6 +33,20 @@ class Role:
 
 
 GAIN, BIAS = Role("gain", "ones"), Role("bias", "zeros")
+
+
+class KeepsDtypes(nn.Module):
+    """`to`, `half` and their like move its tensors, but do not cast integers or those with a precision of their own."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        roles = declared_roles(self)
+        kept = {id(x) for name, x in named_tensors(self) if not x.is_floating_point() or roles[name].keeps_dtype}
+
+        def keeping_dtype(x: Tensor) -> Tensor:
+            changed = fn(x)
+            return x.to(changed.device) if id(x) in kept and changed.dtype != x.dtype else changed
+
+        return super()._apply(keeping_dtype, recurse)
 
 
 def declare[Module: nn.Module](module: Module, **roles: Role) -> Module:

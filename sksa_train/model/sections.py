@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
 from sksa_train.model.per_layer import Pattern
+from sksa_train.ops.latent.shapes import WIDEST_HEAD, WIDEST_LATENT, WIDEST_TAIL
 
 MAX_EXPERTS = 1000  # On a GPU, a grouped product takes fewer than 1,024 groups.
-MAX_HEAD_DIM = 256
 MAX_WIDTH = 2**24
 MAX_POSITIONS = 2**24  # fp32 holds every position up to here.
 
@@ -54,7 +54,7 @@ class Section:
 
     def _require_head_dim(self, key: str) -> None:
         size = getattr(self, key)
-        self._require(0 < size <= MAX_HEAD_DIM and size % 2 == 0, key, f"use an even size up to {MAX_HEAD_DIM}")
+        self._require(0 < size <= WIDEST_HEAD and size % 2 == 0, key, f"use an even size up to {WIDEST_HEAD}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +114,28 @@ class RopeConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MlaConfig(Section):
+    kv_rank: int = 512
+    """The width of the latent from which all heads' keys and values are made."""
+    query_rank: int = 0
+    """The width of the queries' latent; 0 for a model that has none."""
+    rope_dim: int = 64
+    """How many of a head's `head_dim` dimensions are rotated. They are its last ones, and all heads share that key."""
+    value_dim: int = 128
+    """The width of a head's value."""
+    rope_interleaved: bool = True
+    """Rotate neighbouring dimensions together, not the two halves."""
+
+    def __post_init__(self) -> None:
+        self._require_positive("kv_rank", "rope_dim", "value_dim")
+        self._require_at_most(WIDEST_LATENT, "kv_rank")
+        self._require_at_most(WIDEST_TAIL, "rope_dim")
+        self._require_at_most(WIDEST_HEAD, "value_dim")
+        self._require(self.rope_dim % 2 == 0, "rope_dim", "it must be even")
+        self._require(0 <= self.query_rank <= MAX_WIDTH, "query_rank", f"use 0 to {MAX_WIDTH}")
+
+
+@dataclass(frozen=True, kw_only=True)
 class SummaryConfig(Section):
     chunk_size: int = 8
     """C: text tokens per summary row."""
@@ -148,7 +170,7 @@ class IndexerConfig(Section):
     head_dim: int = 128
     """e: the width of each."""
     query_rank: int = 512
-    """r: the width of the query's bottleneck."""
+    """r: the width of the query's bottleneck. In an MLA model with a query latent, that is it."""
     rope_dim: int = 64
     """R: dimensions of a head that are rotated; 0 for none."""
     start: Literal["random", "backbone"] = "random"
@@ -240,11 +262,35 @@ class MoeConfig(Section):
     """Scale the chosen experts' probabilities to add up to 1."""
     layers: Pattern = 1
     """Per layer, 1 for experts and 0 for a dense MLP."""
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    """How the router's logits become scores. With `sigmoid` each expert has a bias that counts only in choosing."""
+    groups: int = 1
+    """The experts form so many equal groups, which are ranked by the sum of their two best scores."""
+    top_groups: int = 1
+    """A row chooses its experts within so many of the best groups."""
+    routed_scale: float = 1.0
+    """Multiplies the chosen experts' weights."""
+    shared_intermediate_size: int = 0
+    """The width of an MLP that every row goes through besides its experts; 0 for none."""
 
     def __post_init__(self) -> None:
         self._require(0 <= self.experts <= MAX_EXPERTS, "experts", f"use 0 to {MAX_EXPERTS}")
         if self.experts:
             self._require_width("intermediate_size")
             self._require(0 < self.top_k <= self.experts, "top_k", f"use 1 to the number of experts ({self.experts})")
+            self._require_positive("groups", "top_groups", "routed_scale")
+            self._require_at_most(100, "routed_scale")
+            self._require_at_most(self.groups, "top_groups")
+            self._require(
+                0 <= self.shared_intermediate_size <= MAX_WIDTH, "shared_intermediate_size", "use a width, or 0"
+            )
+            if self.top_groups < self.groups:
+                size, rest = divmod(self.experts, self.groups)
+                self._require(
+                    size > 1 and not rest, "groups", f"each needs two or more of the {self.experts} experts, equally"
+                )
+                self._require(
+                    self.top_groups * size >= self.top_k, "top_groups", f"they must hold {self.top_k} experts"
+                )
         else:
             self._require(not self.intermediate_size, "intermediate_size", "set `experts` too, or leave it at 0")

@@ -92,3 +92,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     out = _Linear.apply(x, weight) if torch.is_grad_enabled() else matmul_nt(x, weight)
     return out if bias is None else out + bias
+
+
+class _ByHead(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return bmm(x.transpose(0, 1), weight).transpose(0, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), grad = ctx.saved_tensors, grad.transpose(0, 1)
+        return (
+            bmm(grad, weight.mT).transpose(0, 1) if ctx.needs_input_grad[0] else None,
+            bmm(x.permute(1, 2, 0), grad) if ctx.needs_input_grad[1] else None,
+        )
+
+
+def by_head(x: Tensor, weight: Tensor) -> Tensor:
+    """Each head of x [rows, H, m] times its own matrix of weight [H, m, n]."""
+    return _ByHead.apply(x, weight)

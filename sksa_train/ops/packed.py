@@ -16,10 +16,10 @@ from torch import Tensor
 
 from sksa_train.ops.attention.function import attend
 from sksa_train.ops.kl.function import indexer_kl
+from sksa_train.ops.latent.shapes import WIDEST_HEAD, WIDEST_LATENT, WIDEST_TAIL
 from sksa_train.ops.select.function import select_routes
-from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
+from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Value, Visibility
 
-MAX_HEAD_DIM = 256
 _MAX_BLOCK = 16  # a step of the kernels holds whole blocks
 Lengths = Tensor | Sequence[int]
 
@@ -56,7 +56,7 @@ def dsa_indexer(
 def sparse_attention(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
+    value: Value,
     indices: Tensor,
     actual_seq_qlen: Lengths,
     actual_seq_kvlen: Lengths,
@@ -68,18 +68,15 @@ def sparse_attention(
 ) -> Tensor:
     """Causal attention of query [T, H, d] over the selected blocks of key [Tk, Hkv, d].
 
-    `value` is [Tk, Hkv, dv], and the result [T, H, dv].
+    `value` is [Tk, Hkv, dv], and the result [T, H, dv]. With one key head it may be the number dv, which
+    says that a key's first dv entries are its value: 512 of 576 in MLA's absorbed form.
     `indices` is [T, 1, K]: distinct block ids counted from the start of their own sequence, and
     -1 for none. A `local_window` of L adds the last L keys, extended back to a block boundary; a
     key that is also selected counts once. A query that sees no key gets zeros. `scale` defaults
     to 1 / sqrt(d).
     """
     _check_heads(query, key)
-    _require(
-        value.shape[:-1] == key.shape[:2] and value.dtype == key.dtype,
-        f"value is {_describe(value)} but key is {_describe(key)}; they must match in all but the head size",
-    )
-    _require(value.shape[2] <= MAX_HEAD_DIM, f"value is {_describe(value)}; the head size is at most {MAX_HEAD_DIM}")
+    _check_value(key, value)
     _require(block_size > 0, f"block_size is {block_size}; it must be positive")
     _require(local_window >= 0, f"local_window is {local_window}; it must not be negative")
     routes = _routes(indices, query)
@@ -106,7 +103,7 @@ def sparse_attention(
         piece = torch.arange(pieces, dtype=torch.int32, device=routes.device)
         routes = (routes.clamp(-1, len(key) // block_size + 1)[..., None] * pieces + piece).flatten(1)
     selection = Selection(routes, candidates._replace(counts=candidates.counts * chooses))
-    visibility = Visibility(spans, selection=selection)
+    visibility = Visibility(spans, None, selection, routes.shape[1] * size + local_window + block_size)
     query, scale = _with_positive_scale(query, scale)
     return attend(query, key, value, visibility, scale, backend, deterministic).out
 
@@ -199,15 +196,18 @@ def _sizes(ends: Tensor) -> Tensor:
     return ends.diff(prepend=ends.new_zeros(1))
 
 
-def _align_sequences(rows: _Rows, size: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _align_sequences(rows: _Rows, size: int, key: Tensor, value: Value) -> tuple[Tensor, Tensor, Value]:
     """Move every sequence's keys to a block boundary. Returns each row's new start too."""
     padding = -_sizes(rows.key_ends) % size
     shift = padding.cumsum(0, dtype=torch.int32) - padding
     old = torch.arange(len(key), device=shift.device)
     new = _on(old + shift[torch.searchsorted(rows.key_ends, old, right=True)], key.device)
     n_keys = len(key) + len(shift) * (size - 1)
-    key, value = (x.new_zeros(n_keys, *x.shape[1:]).index_copy(0, new, x) for x in (key, value))
-    return rows.start + shift[rows.sequence], key, value
+
+    def moved(x: Tensor) -> Tensor:
+        return x.new_zeros(n_keys, *x.shape[1:]).index_copy(0, new, x)
+
+    return rows.start + shift[rows.sequence], moved(key), value if isinstance(value, int) else moved(value)
 
 
 def _indexer(query: Tensor, key: Tensor, weight: Tensor) -> Indexer:
@@ -238,7 +238,23 @@ def _check_heads(query: Tensor, key: Tensor, whose: str = "") -> None:
         f"{found}; they must be [tokens, heads, size], with one size and dtype",
     )
     _require(query.shape[1] % key.shape[1] == 0, f"{found}; key heads must divide query heads")
-    _require(query.shape[2] <= MAX_HEAD_DIM, f"{found}; the head size is at most {MAX_HEAD_DIM}")
+    widest = WIDEST_LATENT + WIDEST_TAIL if key.shape[1] == 1 and not whose else WIDEST_HEAD
+    _require(query.shape[2] <= widest, f"{found}; the head size is at most {widest}")
+
+
+def _check_value(key: Tensor, value: Value) -> None:
+    widest = WIDEST_LATENT if key.shape[1] == 1 else WIDEST_HEAD
+    if isinstance(value, Tensor):
+        _require(
+            value.shape[:-1] == key.shape[:2] and value.dtype == key.dtype,
+            f"value is {_describe(value)} but key is {_describe(key)}; they must match in all but the head size",
+        )
+        _require(value.shape[2] <= widest, f"value is {_describe(value)}; the head size is at most {widest}")
+    else:
+        _require(
+            type(value) is int and key.shape[1] == 1 and 0 < value <= min(widest, key.shape[2]),
+            f"value is {value!r} and key is {_describe(key)}; a width needs one key head, and is 1 to {WIDEST_LATENT}",
+        )
 
 
 def _with_positive_scale(query: Tensor, scale: float | None) -> tuple[Tensor, float]:

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+# Values [keys, Hkv, dv]; or a width, where each key's first entries are its value, as in MLA's absorbed form.
+Value = Tensor | int
+
 
 class Candidates(NamedTuple):
     """Row i may choose among blocks [origin[i], origin[i] + counts[i]) of the key array.
@@ -40,10 +43,12 @@ class Visibility(NamedTuple):
     spans: Tensor  # [N, R, 2] int32, half-open; R may be 0
     span_bias: Tensor | None = None  # [R] fp32, added to the scaled logits
     selection: Selection | None = None
+    # A bound on a row's span plus, if it has candidates, all its routes' keys. Buffers on a GPU are sized by it.
+    most_keys: int | None = None
 
     def take(self, rows: slice) -> "Visibility":
         chosen = self.selection and Selection(self.selection.routes[rows], self.selection.candidates.take(rows, rows))
-        return Visibility(self.spans[rows], self.span_bias, chosen)
+        return self._replace(spans=self.spans[rows], selection=chosen)
 
 
 class Indexer(NamedTuple):

@@ -4,7 +4,7 @@ The prompt runs in zigzag shards. The text keys and values of layers that can re
 where they were computed; windows, summaries and index keys are small, and every rank gets them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from sksa_train.model.decoder import Decoder
 from sksa_train.model.sequence.streams import ALL_TEXT, KeyArray, Segments, Stream
 from sksa_train.model.sequence.view import OperatorOptions, View
 from sksa_train.ops.attention.function import Attended, attend
-from sksa_train.ops.visibility import Candidates, Selection, Visibility
+from sksa_train.ops.visibility import Candidates, Selection, Value, Visibility
 from sksa_train.parallel.sharded_view import Gather, ShardedView
 
 
@@ -61,14 +61,14 @@ class ShardedCache(Cache):
     def _view(self, segments: Segments, chunk_size: int, device: torch.device) -> View:
         return _StepView(self, segments, chunk_size, device)
 
-    def append_text(self, layer: int, start: int, key: Tensor, value: Tensor) -> list[Tensor]:
+    def append_text(self, layer: int, start: int, *produced: Tensor) -> list[Tensor]:
         """Add this rank's rows from position `start` on, and return all that it holds."""
         if layer not in self.text:
-            self.text[layer] = [x.new_zeros(self.held_before[-1], *x.shape[1:]) for x in (key, value)]
-        first = self.held_before[start]
-        for array, rows in zip(self.text[layer], (key, value), strict=True):
-            array[first : first + len(rows)] = rows
-        return [array[: first + len(key)] for array in self.text[layer]]
+            self.text[layer] = [x.new_zeros(self.held_before[-1], *x.shape[1:]) for x in produced]
+        first, count = self.held_before[start], len(produced[0])
+        for array, rows in zip(self.text[layer], produced, strict=True):
+            array[first : first + count] = rows
+        return [array[: first + count] for array in self.text[layer]]
 
     def local(self, visibility: Visibility) -> Visibility:
         """The part that is held here. Ranks hold whole chunks, and so whole blocks."""
@@ -116,6 +116,10 @@ class _PrefillView(ShardedView):
         self.decode_cache.append_text(layer, 0, *text[1:])
         return super().attend_over_text(layer, text, visibility, options, known)
 
+    def fetch_text(self, layer: int, *produced: Tensor) -> Callable[[], Sequence[Tensor]]:
+        self.decode_cache.append_text(layer, 0, *produced)
+        return super().fetch_text(layer, *produced)
+
 
 class _StepView(CachedView):
     decode_cache: ShardedCache
@@ -123,18 +127,17 @@ class _StepView(CachedView):
     def origins(self, streams: tuple[Stream, ...]) -> np.ndarray:
         return np.zeros((1, 1), dtype=np.int64) if streams == (ALL_TEXT,) else super().origins(streams)
 
-    def attend_over_text(
-        self,
-        layer: int,
-        text: Sequence[Tensor],
-        visibility: Visibility,
-        options: OperatorOptions,
-        known: Attended | None,
-    ) -> Attended:
+    def fetch_text(self, layer: int, *produced: Tensor) -> Callable[[], Sequence[Tensor]]:
         cache = self.decode_cache
         mine = self.cached("held", lambda: self.tensor(np.flatnonzero(cache.is_held[self.position]), torch.int64))
-        key, value = cache.append_text(layer, self.segments.start[0], text[1][mine], text[2][mine])
-        return merge_softmaxes(attend(text[0], key, value, cache.local(visibility), **options._asdict()), cache.group)
+        held = cache.append_text(layer, self.segments.start[0], *(x[mine] for x in produced))
+        return lambda: held
+
+    def attend_to_text(
+        self, query: Tensor, key: Tensor, value: Value, visibility: Visibility, options: OperatorOptions
+    ) -> Attended:
+        cache = self.decode_cache
+        return merge_softmaxes(attend(query, key, value, cache.local(visibility), **options._asdict()), cache.group)
 
 
 def merge_softmaxes(part: Attended, group: Any) -> Attended:

@@ -5,7 +5,7 @@ a halo and summaries for KSA and C-KSA layers, and a document's earlier keys for
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -100,18 +100,43 @@ class Gather(Reach):
 
         return add_up
 
-    def fetch(self, *produced: Tensor) -> tuple[Tensor, ...]:
-        flat = [x.flatten(1) for x in produced]
-        fetched = _Fetch.apply(self, torch.cat(flat, 1)).split([x.shape[1] for x in flat], 1)
-        return tuple(y.unflatten(1, x.shape[1:]) for x, y in zip(produced, fetched, strict=True))
+    def start(self, *produced: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+        flat, under_way = [x.flatten(1) for x in produced], _UnderWay(self, [])
+        ticket = _Depart.apply(under_way, torch.cat(flat, 1))
+
+        def wait() -> tuple[Tensor, ...]:
+            fetched = _Arrive.apply(under_way, ticket).split([x.shape[1] for x in flat], 1)
+            return tuple(y.unflatten(1, x.shape[1:]) for x, y in zip(produced, fetched, strict=True))
+
+        return wait
 
 
-class _Fetch(torch.autograd.Function):
+class _UnderWay(NamedTuple):
+    gather: Gather
+    waits: list[Callable[[], Tensor]]  # that of the transfer in progress, in either direction
+
+
+class _Depart(torch.autograd.Function):
+    """Its empty result ties it to `_Arrive`. Backward runs in reverse order, so what lies between overlaps again."""
+
     @staticmethod
-    def forward(ctx: Any, gather: Gather, held: Tensor) -> Tensor:
-        ctx.gather = gather
-        return gather.start_fetch(held)()
+    def forward(ctx: Any, under_way: _UnderWay, held: Tensor) -> Tensor:
+        ctx.under_way = under_way
+        under_way.waits.append(under_way.gather.start_fetch(held))
+        return held.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.under_way.waits.pop()()
+
+
+class _Arrive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, under_way: _UnderWay, ticket: Tensor) -> Tensor:
+        ctx.under_way = under_way
+        return under_way.waits.pop()()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.gather.start_return(grad)()
+        ctx.under_way.waits.append(ctx.under_way.gather.start_return(grad))
+        return None, grad.new_empty(0)

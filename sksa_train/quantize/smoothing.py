@@ -14,6 +14,7 @@ from torch import Tensor
 
 from sksa_train.model.context import LayerState
 from sksa_train.model.decoder import CausalLM
+from sksa_train.model.feed_forward.mlp import MLP
 from sksa_train.model.inference import read_batch
 from sksa_train.model.roles import declared_roles
 from sksa_train.ops.matmul import linear
@@ -46,11 +47,11 @@ def calibrate(model: CausalLM, ids: Tensor, dtype: torch.dtype) -> Smoothing:
     for index, layer in enumerate(model.model.layers):
         smoother = _LayerSmoother(smoothing, index, layer, dtype)
         watchers = {"self_attn": smoother.input_norm, "mlp": smoother.post_attention_norm}
-        watchers |= (
-            {"mlp.experts": smoother.experts}
-            if index in model.config.expert_layers
-            else {"mlp.down_proj": smoother.mlp}
-        )
+        for name, module in layer.named_modules():
+            if isinstance(module, MLP):  # the layer's own, or its shared experts
+                watchers[f"{name}.down_proj"] = partial(smoother.mlp, name)
+        if index in model.config.expert_layers:
+            watchers["mlp.experts"] = smoother.experts
         for name, watch in watchers.items():
             hooks.append(layer.get_submodule(name).register_forward_pre_hook(partial(_with_inputs, watch)))
     read_batch(model.model, ids)
@@ -128,11 +129,11 @@ class _LayerSmoother:
     def post_attention_norm(self, x: Tensor, *_: Any) -> None:
         self._norm("post_attention_layernorm", "mlp", x)
 
-    def mlp(self, x: Tensor, *_: Any) -> None:
-        scales = channel_scales(_peaks(x), [self.layer.mlp.down_proj.weight])
-        self._multiply(["mlp.up_proj.weight"], 1 / scales[:, None])
-        self._multiply(["mlp.up_proj.bias"], 1 / scales)
-        self._multiply(["mlp.down_proj.weight"], scales)
+    def mlp(self, name: str, x: Tensor, *_: Any) -> None:
+        scales = channel_scales(_peaks(x), [self.layer.get_submodule(name).down_proj.weight])
+        self._multiply([f"{name}.up_proj.weight"], 1 / scales[:, None])
+        self._multiply([f"{name}.up_proj.bias"], 1 / scales)
+        self._multiply([f"{name}.down_proj.weight"], scales)
 
     def experts(self, x: Tensor, _: Tensor, state: LayerState) -> None:
         assert state.experts is not None

@@ -36,6 +36,7 @@ class SmoothedSource:
         self.config, self.dtype, self.tokenizer, self.int8 = source.config, dtype, source.tokenizer, int8
         self._floats, self._results = (dict(named_tensors(empty_model(self.config, x, dtype))) for x in (False, int8))
         self._layer: NamedTensors = {}
+        self.carried_tensors: NamedTensors = {}  # An export takes those from the source itself.
 
     def fill(self, pieces: Iterable[Piece]) -> None:
         by_layer = defaultdict(list)

@@ -139,6 +139,8 @@ class Optimizer(Section):
     """Not applied to norms and biases."""
     clip: Weight = 1.0
     """The largest global gradient norm; 0 for no clipping."""
+    selection_bias_rate: Rate = 1e-3
+    """With `moe.scoring: sigmoid`, how far each update of the backbone moves an expert's bias towards an even load."""
     max_skipped: Count = 5
     """Stop after this many updates in a row are skipped for a non-finite gradient."""
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
-from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from sksa_train.families.frequencies import scaled_frequencies
@@ -90,6 +90,9 @@ class ServingFactory(Factory):
 
     def new_row(self, n_in: int, n_out: int, bias: bool) -> nn.Module:
         return RowParallelLinear(n_in, n_out, **self._options(bias))
+
+    def new_whole(self, n_in: int, n_out: int, bias: bool) -> nn.Module:
+        return ReplicatedLinear(n_in, n_out, **self._options(bias))
 
     def new_embedding(self, vocab_size: int, width: int) -> nn.Module:
         return VocabParallelEmbedding(vocab_size, width)

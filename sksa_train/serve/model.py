@@ -28,7 +28,7 @@ from sksa_train.serve.pages.mixed import MixedView
 from sksa_train.serve.pages.step import StepView
 from sksa_train.serve.pages.view import PagesOf
 from sksa_train.serve.settings import model_config
-from sksa_train.serve.weights import load_weights
+from sksa_train.serve.weights import decoded, load_weights
 
 
 class ServedModel(nn.Module):
@@ -57,7 +57,8 @@ class ServedModel(nn.Module):
         return cache_groups(vllm_config, layer_configs)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        return load_weights(self, weights, self.shape, self.tp)
+        scales, _ = self.settings.model_config.hf_config.block_scales()
+        return load_weights(self, decoded(weights, scales), self.shape, self.tp)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.model.embed_tokens(input_ids)

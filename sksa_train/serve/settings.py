@@ -25,6 +25,9 @@ def rename(settings: ModelSettings, architecture: str) -> None:
 
 def adopt(settings: ModelSettings) -> None:
     config = model_config(settings)
+    if settings.hf_config.block_scales()[0]:  # They are decoded as they load, so vLLM's layers must not expect any.
+        vars(settings.hf_config).pop("quantization_config", None)
+        settings.model_arch_config = settings.get_model_arch_config()
     if settings.original_max_model_len in (None, -1):
         # vLLM would multiply the length by a linear RoPE's factor. And a cached prefix must not depend on what follows
         # it, so LongRoPE's factors are those of `max_model_len`: as for vLLM's own Phi-3, by default the short ones.

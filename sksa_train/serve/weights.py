@@ -5,15 +5,30 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor, nn
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
-from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING
+from sksa_train.hf.files.block_scales import BlockScales
+from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, layer_of
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.layers.tensor_parallel import TensorParallel
-from sksa_train.model.roles import declared_roles
+from sksa_train.model.roles import declared_roles, named_tensors
 from sksa_train.serve.layers import FusedExperts
+
+
+def decoded(weights: Iterable[tuple[str, Tensor]], scales: BlockScales | None) -> Iterator[tuple[str, Tensor]]:
+    """Of a weight in blocks and its scales, whichever comes first waits for the other. They lie in one file."""
+    waiting: dict[str, Tensor] = {}
+    for name, tensor in weights:
+        if not scales or not (tensor.dtype == scales.dtype or name.endswith(scales.suffix)):
+            yield name, tensor
+            continue
+        waiting[name], weight = tensor, name.removesuffix(scales.suffix)
+        if weight in waiting and weight + scales.suffix in waiting:
+            yield weight, scales.decode(waiting.pop(weight), waiting.pop(weight + scales.suffix))
 
 
 def _as_in_model(weights: Iterable[tuple[str, Tensor]], config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in weights:
+        if (layer_of(name) or 0) >= config.num_hidden_layers:  # a layer of multi-token prediction
+            continue
         if name == EMBEDDING and config.has_summaries:
             yield SUMMARY_EMBEDDING, tensor[config.vocab_size]
         if name != HEAD or not config.tie_word_embeddings:
@@ -24,7 +39,8 @@ def load_weights(
     model: nn.Module, weights: Iterable[tuple[str, Tensor]], config: ModelConfig, tp: TensorParallel
 ) -> set[str]:
     """Returns the parameters' names. vLLM looks for missing ones only in a model that is not quantised."""
-    parameters, modules, roles = dict(model.named_parameters()), dict(model.named_modules()), declared_roles(model)
+    modules, roles = dict(model.named_modules()), declared_roles(model)
+    parameters = {name: x for name, x in named_tensors(model) if isinstance(x, nn.Parameter) or name in roles}
     filled = set()
     for name, tensor in _as_in_model(weights, config):
         owner, _, own_name = name.rpartition(".")

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from sksa_train.model.context import ForwardContext, RowSample
 from sksa_train.model.decoder import CausalLM
+from sksa_train.model.feed_forward.router import Router
 from sksa_train.model.roles import tensors_with_roles
 from sksa_train.ops.runtime.fusion import expect_rows
 from sksa_train.parallel.layers import MegatronFactory
@@ -94,7 +95,19 @@ class Engine:
             with forgetting_recomputed_modules():
                 self.deepspeed.backward(loss, scale_wrt_gas=False)
             self.deepspeed.step()
-        return Update(self.deepspeed.was_step_applied(), measures)
+        if applied := self.deepspeed.was_step_applied():
+            self._rebalance_experts(measures)
+        return Update(applied, measures)
+
+    def _rebalance_experts(self, measures: Measures) -> None:
+        """By the whole step's load, which is in whole numbers, and so the same in every layout."""
+        config, rate = self.stage.config, self.recipe.optimizer.selection_bias_rate
+        if config.expert_layers and config.moe.scoring == "sigmoid" and "backbone" in self.stage.trained and rate:
+            loads = torch.stack([measures[f"experts/{layer}"] for layer in config.expert_layers])
+            dist.all_reduce(loads, group=self.mesh.replicas)
+            routers = (module for module in self.lm.modules() if isinstance(module, Router))
+            for router, load in zip(routers, loads, strict=True):
+                router.rebalance(load, rate)
 
     @property
     def lr(self) -> float:

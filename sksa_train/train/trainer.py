@@ -7,13 +7,18 @@ import shutil
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 
+import torch.distributed as dist
+
+from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, manifest_text
 from sksa_train.checkpoint.writer import CheckpointWriter, Frozen
 from sksa_train.data.builtin import BUILTIN, prepare_builtin
 from sksa_train.data.corpus import bos_id
 from sksa_train.errors import UserError
+from sksa_train.hf.carried.tensors import pieces_to_keep
 from sksa_train.hf.export.config import export_obstacle
 from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.sources import CheckpointSource
@@ -143,6 +148,8 @@ class Trainer:
             on_every_rank(lambda: self.batches.held_out(stage))  # so that a fault in it shows before the stage's work
         with closing(Engine(recipe, stage, mesh)) as engine:
             load_stage(engine, self.source, self.step)
+            place = dist.get_rank(), dist.get_world_size()
+            carried = on_every_rank(lambda: pieces_to_keep(self.source, "backbone" in stage.trained, *place))
             gauges = Gauges(self.job, engine, self.batches, self.step_group)
             for step, batch in self.batches.from_step(stage, self.step + 1):
                 with profiled(recipe, step):
@@ -163,7 +170,7 @@ class Trainer:
                 leaving = self.stop.agreed(self.writer.failed or self.batches.failed) or step == last_step
                 save_due |= step % recipe.checkpoint.every == 0
                 if leaving or (save_due and update.applied):
-                    self._save(engine, batch)
+                    self._save(engine, batch, carried)
                     save_due = False
                 if leaving:
                     return
@@ -198,7 +205,7 @@ class Trainer:
             run_folder.replace_file(checkpoint.folder / MANIFEST, text)
             self.source = CheckpointSource(Checkpoint(checkpoint.folder))
 
-    def _save(self, engine: Engine, batch: Batch) -> None:
+    def _save(self, engine: Engine, batch: Batch, carried: list[Piece] | None) -> None:
         config, has_routes = engine.stage.config_after(self.step), self._has_routes(engine.stage)
         self.dead = find_dead(engine, self.step, batch, self.dead) if has_routes else []
         state = {
@@ -220,7 +227,9 @@ class Trainer:
             "kept": kept(self.job, self.step),
         }
         also_in = self.saved_step if self.saved_step >= engine.stage.first_step else None
-        frozen = Frozen(engine.state.frozen_pieces, also_in) if engine.state.has_frozen_weights else None
+        frozen = None
+        if engine.state.has_frozen_weights or carried is not None:
+            frozen = Frozen(lambda: chain(engine.state.frozen_pieces(), carried or ()), also_in)
         # Weights whose last gradient was not finite may be past saving, so they displace no checkpoint.
         self.writer.save(self.step, engine.state.pieces_to_save(), state, prune=not self.skipped, frozen=frozen)
         self.saved_step = self.step

@@ -14,23 +14,25 @@ import yaml
 import sksa_train
 from sksa_train.cli.app import app
 from sksa_train.convert import conversion
-from sksa_train.convert.derive import budgets
+from sksa_train.convert.derive import budgets, derive_recipe, fixed_budget
 from sksa_train.convert.folder import set_up
 from sksa_train.convert.request import Request
 from sksa_train.data.corpus import Corpus
 from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.evaluate import report
+from sksa_train.families.registry import read_config
+from sksa_train.hf.export.config import write_config as write_export_config
 from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import open_source
 from sksa_train.recipe.loading import load_recipe
 from sksa_train.train.batches import Batches
 from sksa_train.train.logging.metrics import read_metrics
 from sksa_train.train.planning.job import plan_job
-from tests.families.cases import CASES, save_random
+from tests.families.cases import CASES, save_random, write_config
 from tests.manual import DOCS
 from tests.train.faults import after_step
-from tests.train.jobs import assert_tensors_close, run, stored_tensors
+from tests.train.jobs import assert_tensors_close, run, stored_tensors, train_here, write_random_corpus
 
 pytestmark = pytest.mark.xdist_group("convert")
 QUIET = ["wandb.mode=disabled"]
@@ -103,7 +105,9 @@ def test_every_family_converts_and_keeps_its_backbone(case, method, convert, tmp
         assert convert(tmp_path / "model", method=method, budget=16, steps=1)
     model, ids = sksa_train.load_model(tmp_path / "run/export"), torch.arange(120)[None]
     assert method in model.config.kinds and "dense" not in model.config.kinds
-    torch.testing.assert_close(model(ids, sparse=False).logits, theirs(ids).logits, rtol=0, atol=2e-4)
+    source = sksa_train.load_model(tmp_path / "model")
+    expected = source(ids, sparse=False) if source.config.indexers else theirs(ids)
+    torch.testing.assert_close(model(ids, sparse=False).logits, expected.logits, rtol=0, atol=2e-4)
     assert not torch.allclose(model(ids).logits, theirs(ids).logits, atol=1e-3)
     base = "baseline" if method == "sksa" else "dense"
     assert f"`{base}` is the base model" in (tmp_path / "run/export/README.md").read_text()
@@ -229,3 +233,48 @@ def test_a_stage_that_is_added_later_gets_a_report_of_its_own(convert, tmp_path,
         != after["variants"]["dense"]["data"]
     )
     assert "--max-loss" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("sharing", "model_type"), [([], "glm_moe_dsa"), (["model.indexer_layers=1"], "deepseek_v32")])
+def test_a_trained_mla_model_converts_to_one_that_stock_transformers_loads(
+    sharing, model_type, convert, inputs, tmp_path
+):
+    save_model(
+        tmp_path / "random", "DeepSeek-V3", num_attention_heads=32, num_key_value_heads=32, initializer_range=0.02
+    )
+    recipe = {"init": str(tmp_path / "random"), "output_dir": str(tmp_path / "dense"), "seq_len": 128, "batch_size": 1}
+    recipe |= {"data": {"train": write_random_corpus(tmp_path / "text", [128] * 4)}}
+    (tmp_path / "r.yaml").write_text(json.dumps(recipe | {"stages": [{"name": "lm", "steps": 2, "lr": 0.01}]}))
+    train_here(str(tmp_path / "r.yaml"), *QUIET)
+    assert convert(tmp_path / "dense/export", overrides=[*QUIET, *sharing])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/export", trust_remote_code=False)
+    assert theirs.config.model_type == model_type and not list((tmp_path / "run/export").glob("*.py"))
+    ids = torch.arange(120)[None]
+    torch.testing.assert_close(
+        theirs(ids).logits, sksa_train.load_model(tmp_path / "run")(ids).logits, rtol=0, atol=2e-4
+    )
+
+
+def test_a_model_with_indexers_goes_on_from_them_with_its_own_budget(convert, tmp_path):
+    save_model(tmp_path / "model", "GLM-5")
+    assert convert(tmp_path / "model")
+    before, after = (sksa_train.load_model(tmp_path / x) for x in ("model", "run/export"))
+    assert after.config == before.config
+    moved = {name: (x - before.get_parameter(name)).abs().max() for name, x in after.named_parameters()}
+    assert all(0 < x < 1e-3 if ".indexer." in name else x == 0 for name, x in moved.items())
+
+
+def test_the_published_widths_get_the_indexer_and_the_budget_of_stock_servers(tmp_path):
+    config = read_config(CASES["GLM-4.7-Flash"].published)
+    write_config(tmp_path, CASES["GLM-4.7-Flash"].published)
+    recipe = derive_recipe(config, "dsa", 32768, fixed_budget(config), 90)
+    (tmp_path / "r.yaml").write_text(
+        json.dumps(recipe | {"init": str(tmp_path), "output_dir": "x", "data": {"train": "x"}})
+    )
+    file = write_export_config(plan_job(load_recipe(str(tmp_path / "r.yaml"))).final_config)
+    assert [file[key] for key in ("model_type", "index_n_heads", "index_head_dim", "index_topk")] == [
+        "glm_moe_dsa",
+        32,
+        128,
+        2048,
+    ]

@@ -49,7 +49,31 @@ def longrope(pairs):
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _QWEN3 = {"head_dim": 128, "rope_theta": 1e6, "use_sliding_window": False, "sliding_window": None}
 _MISTRAL = sizes("mistral", 32000, 4096, 14336, 32, 32, 8, 32768, rms_norm_eps=1e-5, rope_theta=1e4)
+_YARN = {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0}
+_SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True, "n_shared_experts": 1}
+_DEEPSEEK = sizes("deepseek_v3", 129280, 7168, 18432, 61, 128, 128, 163840, rope_theta=10000, **_SIGMOID)
+_DEEPSEEK |= {"rope_scaling": _YARN | {"original_max_position_embeddings": 4096}, "first_k_dense_replace": 3}
+_GLM = {"rope_theta": 1e6, "qk_nope_head_dim": 192, "v_head_dim": 256, "n_group": 1, "topk_group": 1, **_SIGMOID}
+TINY_MLA = {"num_key_value_heads": 4, "q_lora_rank": 20, "kv_lora_rank": 24, "qk_rope_head_dim": 4}
+TINY_MLA |= {"qk_nope_head_dim": 8, "v_head_dim": 10, "first_k_dense_replace": 1, "moe_intermediate_size": 12}
+TINY_MLA |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2}
+_TINY_YARN = _YARN | {"factor": 8, "original_max_position_embeddings": 32}
+# With many heads, no key's score is exactly 0, and so none tie.
+_TINY_DSA = {"index_topk": 16, "index_n_heads": 32, "index_head_dim": 8}
 CASES = {
+    "DeepSeek-V3": Case(_DEEPSEEK, TINY_MLA | {"rope_scaling": _TINY_YARN}),
+    "GLM-4.7-Flash": Case(
+        sizes("glm4_moe_lite", 154880, 2048, 10240, 47, 20, 20, 202752, **_GLM, routed_scaling_factor=1.8),
+        TINY_MLA | {"n_group": 1, "topk_group": 1, "v_head_dim": 14},
+    ),
+    "DeepSeek-V3.2": Case(
+        _DEEPSEEK | {"model_type": "deepseek_v32"},
+        TINY_MLA | _TINY_DSA | {"rope_scaling": _TINY_YARN | {"mscale_all_dim": 0.707}},
+    ),
+    "GLM-5": Case(
+        sizes("glm_moe_dsa", 154880, 6144, 12288, 78, 64, 64, 202752, **_GLM, indexer_rope_interleave=True),
+        TINY_MLA | _TINY_DSA | {"index_topk_pattern": "FSF", "n_shared_experts": 2},
+    ),
     "Qwen3-4B": Case(
         sizes("qwen3", 151936, 2560, 9728, 36, 32, 8, 40960, **_QWEN3, tie_word_embeddings=True), {"head_dim": 16}
     ),
@@ -109,6 +133,9 @@ def save_random(folder, file, model_class=transformers.AutoModelForCausalLM, **o
     model = model_class.from_config(write_config(folder, file), dtype=torch.float32)
     for parameter in model.parameters():
         parameter.data.normal_(float(parameter.dim() == 1 and parameter.detach().mean().round()), 0.15)
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias.normal_(0, 0.15)
     model.save_pretrained(folder, **options)
     write_config(folder, file)
     return model.eval().requires_grad_(False)

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import sksa_train
 from sksa_train.checkpoint.store import list_checkpoints
 from sksa_train.cli.app import app
-from sksa_train.families.registry import export_family
+from sksa_train.families.registry import export_family, is_stock
 from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import open_source, stored_shapes
@@ -51,7 +51,7 @@ LAYOUT = ["parallel.tp=2", "parallel.cp=2", "parallel.zero=3"]
 def recipe_for(source, corpus):
     """Every stage. The layers that reach all text become S-KSA, C-KSA and DSA in turn."""
     config = open_source(source).config
-    converts = "dense" in config.kinds
+    converts = config.kinds != {"sliding"}
 
     def layers(*kinds):
         chosen = cycle(kinds)
@@ -64,12 +64,17 @@ def recipe_for(source, corpus):
         {"name": "sparse", "attention": "sparse", "losses": {"lm": 1, "kl": 1}},
     ]
     conversion[0]["model"]["summary"] = {"window_chunks": 1, "group_size": 3, "mix_coeff": 0.5}
+    model = {"sksa": INDEXER, "dsa": INDEXER}
+    if config.mla:  # Its layers can only become DSA layers, and then have a stock architecture.
+        sizes = {"budget": 16, "heads": 32, "head_dim": 8, "rope_dim": 4}
+        model, conversion = {}, [conversion[1] | {"model": {"layers": "dsa", "dsa": sizes}}, conversion[2]]
     # The KL covers few rows, so that it seldom meets a product whose sign, and so whose gradient, rounding decides.
-    stages = [x | {"steps": 1, "lr": 0.01, "kl_rows": 30} for x in ({"name": "dense"}, *conversion * converts)]
+    first = {"name": "dense"} | ({"attention": "sparse"} if config.indexers else {})
+    stages = [x | {"steps": 1, "lr": 0.01, "kl_rows": 30} for x in (first, *conversion * converts)]
     return {
         "init": str(source),
         "data": {"train": corpus},
-        "model": {"sksa": INDEXER, "dsa": INDEXER},
+        "model": model,
         "stages": stages,
         # As in tests/train/every_kind.yaml, Adam's first moments are the gradients, and it blows no rounding error up.
         "optimizer": {"betas": [0, 0.9], "eps": 0.01, "clip": 0},
@@ -112,16 +117,19 @@ def test_the_published_config_is_transformers_model_and_is_planned(name, tmp_pat
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(write_config(tmp_path, CASES[name].published))
     config = open_source(tmp_path).config
-    assert sum(np.prod(shape) for shape in stored_shapes(config).values()) == theirs.num_parameters()
+    n_biases = sum(x.numel() for name, x in theirs.named_buffers() if name.endswith("bias"))
+    assert sum(np.prod(shape) for shape in stored_shapes(config).values()) == theirs.num_parameters() + n_biases
     assert config.max_position_embeddings == theirs.config.max_position_embeddings
     assert [layer.kind for layer in config.layer_specs].count("sliding") == CASES[name].sliding_layers
     assert export_family(config).architecture == type(theirs).__name__
 
-    stages = "[{name: only, steps: 1, lr: 0.1, losses: {%s: 1}}]" % ("kl" if "dense" in config.kinds else "lm")
+    stages = "[{name: only, steps: 1, lr: 0.1, losses: {%s: 1}}]" % ("lm" if config.kinds == {"sliding"} else "kl")
     overrides = [f"init={tmp_path}", f"stages={stages}", "seq_len=8192", "model.layers=dense"]
-    overrides += ["model.layers=dsa"] * ("dense" in config.kinds)
+    overrides += ["model.layers=dsa"] * (config.kinds != {"sliding"})
     output = CliRunner().invoke(
-        app, ["plan", "qwen3_4b_dsa_32k", *overrides, "--world-size", "8"], catch_exceptions=False
+        app,
+        ["plan", "qwen3_4b_dsa_32k", *overrides, "--world-size", "128" if config.mla else "8"],
+        catch_exceptions=False,
     )
     assert "transformers: yes" in output.stdout and re.search(r"Memory per GPU.*\n.*\n(.*\n)? +only", output.stdout)
 
@@ -161,10 +169,11 @@ def test_every_stage_trains_under_tp_cp_and_zero_as_on_one_rank(name, trained_on
 def test_the_trained_model_is_exported_and_decodes_through_its_cache(name, trained):
     run = trained[name].root / "run"
     model, source = sksa_train.load_model(run), open_source(trained[name].source).config
-    assert model.config.family == open_source(run / "export").config.family == source.family
+    with_indexers = {"deepseek_v3": "deepseek_v32", "glm4_moe_lite": "glm_moe_dsa"}.get(source.family, source.family)
+    assert (model.config.family, open_source(run / "export").config.family) == (source.family, with_indexers)
     for before, after in zip(source.layer_specs, model.config.layer_specs, strict=True):
         assert after.kind == "sliding" if before.kind == "sliding" else after.kind in ("sksa", "cksa", "dsa")
-    model_class = SksaForCausalLM if model.config.is_converted else transformers.AutoModelForCausalLM
+    model_class = transformers.AutoModelForCausalLM if is_stock(model.config) else SksaForCausalLM
     exported = model_class.from_pretrained(run / "export")
     for length in (SWITCH, 90):
         ids, cache = IDS[:2, :length], Cache(length)
@@ -189,9 +198,14 @@ def test_a_dense_model_is_exported_as_it_was_published(name, models, tmp_path):
 @torch.no_grad()
 def test_int8_exports_of_the_dense_and_the_trained_model_stay_close(name, trained, tmp_path, monkeypatch):
     for number, source in enumerate((trained[name].source, trained[name].root / "run")):
-        export_model(open_source(source), tmp_path / str(number), quantizer=TO_W8A8)
-        rounded, exact = (sksa_train.load_model(x)(IDS[4:]).logits for x in (tmp_path / str(number), source))
+        report = export_model(open_source(source), tmp_path / str(number), quantizer=TO_W8A8)
+        # With no window, an untrained indexer's keys are all that a row sees, so one changed key moves most rows far.
+        sparse = False if open_source(source).config.mla else None
+        rounded, exact = (
+            sksa_train.load_model(x)(IDS[4:], sparse=sparse).logits for x in (tmp_path / str(number), source)
+        )
         assert 0 < error(rounded, exact) < 0.1
+        assert not report.blocks or report.blocks.changed < 0.1 * report.blocks.total
     assert {key for key in tensors_in(tmp_path / "0") if "_scale" not in key} == tensors_in(trained[name].source).keys()
     if not open_source(tmp_path / "0").config.expert_layers:  # transformers' classes refuse int8 experts.
         monkeypatch.setattr("compressed_tensors.distributed.utils._force_single_threaded", True)

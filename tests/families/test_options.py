@@ -12,7 +12,6 @@ from sksa_train.errors import UserError
 from sksa_train.families import registry
 from sksa_train.families.registry import export_family, read_config
 from sksa_train.hf.carried.origin import carried_by
-from sksa_train.hf.export import writer
 from sksa_train.hf.export.config import write_config as file_of
 from sksa_train.hf.export.runtimes import KSA, loadable_by
 from sksa_train.hf.export.writer import export_model
@@ -69,7 +68,7 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_variant_gives_transformers_logits_and_is_exported_as_its_own_type(variant, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 5000)  # less than a fused projection
+    monkeypatch.setattr("sksa_train.hf.export.weights.SHARD_BYTES", 5000)  # less than a fused projection
     name, changes = VARIANTS[variant]
     theirs = save_random(tmp_path / "in", CASES[name].file | changes)
     assert_close(sksa_train.load_model(tmp_path / "in")(IDS).logits, theirs(IDS).logits)

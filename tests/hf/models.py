@@ -1,6 +1,7 @@
 """Small models with random weights, and sources that hold them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from sksa_train.families.frequencies import scaled_frequencies
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.layers.factory import Factory
+from sksa_train.model.roles import named_tensors
 
 CONFORMANCE = sorted(path.parent for path in Path(__file__).parent.glob("conformance/*/config.json"))
 INDEXER = {"heads": 8, "head_dim": 8, "query_rank": 8, "rope_dim": 4}
@@ -36,7 +38,7 @@ def config_with(**changes):
 
 def random_model(**changes):
     model, generator = CausalLM(config_with(**changes), Factory(scaled_frequencies)), torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
+    for name, parameter in named_tensors(model):
         parameter.data.normal_(name.endswith("norm.weight"), 0.2, generator=generator)
     return model.eval().requires_grad_(False)
 
@@ -51,6 +53,7 @@ class ModelSource:
     dtype: torch.dtype = torch.float32
     tokenizer: str | None = None
     int8: bool = False
+    carried_tensors: dict = field(default_factory=dict)
 
     @property
     def config(self):
@@ -58,4 +61,4 @@ class ModelSource:
 
     def fill(self, pieces):
         for piece in pieces:
-            piece.data.copy_(self.model.get_parameter(piece.name)[piece.slices])
+            piece.data.copy_(attrgetter(piece.name)(self.model)[piece.slices])

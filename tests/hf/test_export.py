@@ -33,7 +33,7 @@ def config_of(folder):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_shards_hold_the_weights_in_the_dtype_asked_for_with_a_true_sample(tied, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr("sksa_train.hf.export.weights.SHARD_BYTES", 20_000)
     model = random_model(tie_word_embeddings=tied, attention_bias=True)
     export_model(ModelSource(model), tmp_path, torch.bfloat16)
     shards = [load_file(path) for path in tmp_path.glob("*.safetensors")]

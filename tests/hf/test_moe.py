@@ -14,7 +14,7 @@ from sksa_train.families import registry
 from sksa_train.families.naming import Naming
 from sksa_train.families.qwen3_moe import Qwen3Moe
 from sksa_train.hf import sources
-from sksa_train.hf.export import stock_experts, writer
+from sksa_train.hf.export import stock_by_layer, writer
 from sksa_train.hf.export.config import write_config
 from sksa_train.hf.export.runtimes import STOCK, loadable_by
 from sksa_train.hf.export.writer import export_model
@@ -144,7 +144,7 @@ def test_a_stock_type_is_used_only_where_it_computes_the_model(changes, moe, mod
 def test_sparse_attention_with_experts_runs_in_transformers(tmp_path, monkeypatch):
     reference, ids, out = with_experts({"layers": [1, 1, 0, 1, 1]}), random_ids(1, 40), tmp_path / "out"
     export_model(ModelSource(reference), out)
-    model = stock_experts.loaded(SksaForCausalLM, out)
+    model = stock_by_layer.loaded(SksaForCausalLM, out)
     torch.testing.assert_close(model(ids).logits, reference(ids).logits)
     assert model.generate(ids, **GREEDY | {"max_new_tokens": 9})[0, 40:].equal(greedy(reference, ids[0], 9))
     model.save_pretrained(tmp_path / "saved")
@@ -170,14 +170,14 @@ def test_the_sample_holds_transformers_experts(tmp_path):
 def test_verifying_stacks_one_layer_at_a_time_and_lets_ties_pass(tmp_path, monkeypatch):
     save_moe(tmp_path / "in", "Mixtral")
     edit_weights(tmp_path / "in", lambda tensors: tensors["model.layers.0.block_sparse_moe.gate.weight"].zero_())
-    depths, loaded = [], stock_experts.loaded
+    depths, loaded = [], stock_by_layer.loaded
 
     def counting(*arguments, **options):
         model = loaded(*arguments, **options)
         depths.append(len(model.layers))
         return model
 
-    monkeypatch.setattr(stock_experts, "loaded", counting)
+    monkeypatch.setattr(stock_by_layer, "loaded", counting)
     export_model(open_source(tmp_path / "in"), tmp_path / "out")
     assert depths == [1, 1]
 

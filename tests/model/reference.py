@@ -39,12 +39,12 @@ class Reference:
     def linear(self, name, x):
         return F.linear(x, self.weights[f"{self.prefix}{name}.weight"], self.weights.get(f"{self.prefix}{name}.bias"))
 
-    def norm(self, name, x):
+    def norm(self, name, x, eps=None):
         weight = self.weights.get(f"{self.prefix}{name}.weight")
         if weight is None:
             return x
         weight = weight + (self.config.zero_centered_norms and "indexer" not in name)
-        return x * (x.square().mean(-1, keepdim=True) + self.config.rms_norm_eps).rsqrt() * weight
+        return x * (x.square().mean(-1, keepdim=True) + (eps or self.config.rms_norm_eps)).rsqrt() * weight
 
     def heads(self, name, x, norm=None):
         return self.norm(norm, self.linear(name, x).unflatten(-1, (-1, self.config.head_dim)))
@@ -79,31 +79,54 @@ class Reference:
         self.prefix = ""
         return self.norm("model.norm", hidden[self.text]) @ self.weights.get("lm_head.weight", table).T, routes, kl
 
-    def mlp(self, x):
-        gate = self.linear("mlp.gate_proj", x)
+    def mlp(self, x, name="mlp"):
+        gate = self.linear(f"{name}.gate_proj", x)
         gate = F.silu(gate) if self.config.hidden_act == "silu" else F.gelu(gate, approximate="tanh")
-        return self.linear("mlp.down_proj", gate * self.linear("mlp.up_proj", x))
+        return self.linear(f"{name}.down_proj", gate * self.linear(f"{name}.up_proj", x))
 
     def mixture(self, x, index):
         """Every expert on every row. Leaves the text rows' probabilities and choices in `routing`."""
-        moe, probabilities = self.config.moe, self.linear("mlp.gate", x).softmax(-1)
-        chosen = torch.zeros_like(probabilities)
-        for row, values in enumerate(probabilities.tolist()):
+        moe, logits = self.config.moe, self.linear("mlp.gate", x)
+        scores = logits.sigmoid() if moe.scoring == "sigmoid" else logits.softmax(-1)
+        chosen, size = torch.zeros_like(scores), moe.experts // moe.groups
+        for row, values in enumerate(
+            (scores + self.weights.get(f"{self.prefix}mlp.gate.e_score_correction_bias", 0)).tolist()
+        ):
+            sums = [sum(sorted(values[g * size : (g + 1) * size])[-2:]) for g in range(moe.groups)]
+            groups = ops.top_ids(sums, moe.top_groups)
+            values = [value if e // size in groups else -math.inf for e, value in enumerate(values)]
             chosen[row, ops.top_ids(values, moe.top_k, 0)] = 1
-        self.routing[index] = probabilities[self.text], chosen[self.text]
-        weights = probabilities * chosen
+        self.routing[index] = (scores / scores.sum(-1, keepdim=True))[self.text], chosen[self.text]
+        weights = scores * chosen
         weights = weights / weights.sum(-1, keepdim=True) if moe.renormalize else weights
         stacked = (self.weights[f"{self.prefix}mlp.experts.{name}_proj"] for name in ("gate_up", "down"))
-        return self.experts(x, weights, *stacked)
+        shared = self.mlp(x, "mlp.shared_experts") if moe.shared_intermediate_size else 0
+        return self.experts(x, weights * moe.routed_scale, *stacked) + shared
 
     def experts(self, x, weights, gate_up, down):
         gate, up = torch.einsum("th,egih->gtei", x, gate_up)
         return torch.einsum("te,tei,ehi->th", weights, F.silu(gate) * up, down)
 
-    def attention(self, x, layer, sparse):
-        text, summaries, chunk = self.text, self.summaries, self.config.chunk_size
-        window, size = getattr(layer.pattern, "window_chunks", None), getattr(layer.pattern, "group_size", 1)
-        projected = []
+    def from_latents(self, x):
+        """MLA's expanded form."""
+        mla, heads = self.config.mla, self.config.num_attention_heads
+        if mla.query_rank:
+            self.query_latent = self.norm("self_attn.q_a_layernorm", self.linear("self_attn.q_a_proj", x), 1e-6)
+        q = self.heads("self_attn.q_b_proj", self.query_latent) if mla.query_rank else self.heads("self_attn.q_proj", x)
+        latent, shared = self.linear("self_attn.kv_a_proj_with_mqa", x).split([mla.kv_rank, mla.rope_dim], 1)
+        expanded = self.linear("self_attn.kv_b_proj", self.norm("self_attn.kv_a_layernorm", latent, 1e-6))
+        k, v = expanded.unflatten(1, (heads, -1)).split([q.shape[2] - mla.rope_dim, mla.value_dim], 2)
+        k = torch.cat([k, shared[:, None].expand(-1, heads, -1)], 2)
+        q, k = (
+            torch.cat(
+                [y[..., : -mla.rope_dim], self.turn(y[..., -mla.rope_dim :], self.positions, mla.rope_interleaved)], 2
+            )
+            for y in (q, k)
+        )
+        return q, k, v, None
+
+    def grouped(self, x):
+        summaries, projected = self.summaries, []
         for name in "qkv":
             y = self.heads(f"self_attn.{name}_proj", x, f"self_attn.{name}_norm")
             if mix := self.config.summary.mix_coeff:
@@ -112,7 +135,12 @@ class Reference:
                 y = share * own + (1 - share) * y
             projected.append(y)
         q, plain_k, v = projected
-        q, k = (self.turn_heads(y, self.positions) for y in (q, plain_k))
+        return self.turn_heads(q, self.positions), self.turn_heads(plain_k, self.positions), v, plain_k
+
+    def attention(self, x, layer, sparse):
+        text, summaries, chunk = self.text, self.summaries, self.config.chunk_size
+        window, size = getattr(layer.pattern, "window_chunks", None), getattr(layer.pattern, "group_size", 1)
+        q, k, v, plain_k = self.from_latents(x) if self.config.mla else self.grouped(x)
         q = q * (self.config.softmax_scale or q.shape[-1] ** -0.5) * q.shape[-1] ** 0.5
         for g in range(len(summaries) // size if size > 1 else 0):
             meta_k, meta_v = self.pool(*(y[summaries[g * size : (g + 1) * size]] for y in (x, plain_k, v)))
@@ -161,7 +189,10 @@ class Reference:
 
     def token_scores(self, x, own):
         name, width, at = "self_attn.indexer", own.rope_dim, range(len(x))
-        query = self.linear(f"{name}.wq_b", self.norm(f"{name}.q_norm", self.linear(f"{name}.wq_a", x)))
+        if self.config.has_query_latent:
+            query = self.linear(f"{name}.wq_b", self.query_latent.detach())
+        else:
+            query = self.linear(f"{name}.wq_b", self.norm(f"{name}.q_norm", self.linear(f"{name}.wq_a", x)))
         scale, shift = (self.weights[f"{self.prefix}{name}.k_norm.{part}"] for part in ("weight", "bias"))
         key = F.layer_norm(self.linear(f"{name}.wk", x), scale.shape, scale, shift, 1e-6)
         query, key = (y.unflatten(1, (-1, own.head_dim)) for y in (query, key))

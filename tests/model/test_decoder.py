@@ -7,12 +7,12 @@ import torch.nn.functional as F
 
 from sksa_train.families.frequencies import scaled_frequencies
 from sksa_train.model.attention import indexer_loss
-from sksa_train.model.config import DsaConfig, ModelConfig, MoeConfig, RopeConfig, SksaConfig, SummaryConfig
+from sksa_train.model.config import DsaConfig, MlaConfig, ModelConfig, MoeConfig, RopeConfig, SksaConfig, SummaryConfig
 from sksa_train.model.context import ForwardContext, RowSample
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.layers.factory import Factory
 from sksa_train.model.layers.tensor_parallel import TensorParallel
-from sksa_train.model.roles import tensors_with_roles
+from sksa_train.model.roles import named_tensors, tensors_with_roles
 from sksa_train.model.sequence import view
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.lm_loss import IGNORE
@@ -48,7 +48,37 @@ LONGROPE = RopeConfig(
     partial_rotary_factor=0.7,
 )
 WINDOWED = "sliding windows, and Gemma's norms and scales"
+MLA = replace(
+    BASE,
+    layers="dsa",
+    indexer_layers=(1, 0, 1),
+    num_key_value_heads=4,
+    head_dim=10,
+    qk_norm=False,
+    mla=MlaConfig(kv_rank=18, query_rank=12, rope_dim=4, value_dim=6),
+    moe=MoeConfig(
+        experts=9,
+        top_k=3,
+        intermediate_size=8,
+        layers=(0, 1, 1),
+        scoring="sigmoid",
+        groups=3,
+        top_groups=2,
+        routed_scale=2.5,
+        shared_intermediate_size=16,
+    ),
+)
 CONFIGS = {
+    "MLA": MLA,
+    "MLA without a query latent": replace(
+        MLA,
+        layers=("dense", "dsa", "dense"),
+        indexer_layers=1,
+        attention_bias=True,
+        mla=MlaConfig(kv_rank=40, rope_dim=6, value_dim=12, rope_interleaved=False),
+        dsa=replace(BASE.dsa, local_window=4, sink_tokens=2),
+        moe=MoeConfig(),
+    ),
     "published": BASE,
     "own summary projections": replace(BASE, summary=replace(BASE.summary, mix_coeff=0.3), attention_bias=True),
     "scalar pooling, block 2": replace(
@@ -95,7 +125,7 @@ CONFIGS = {
         rope=LONGROPE,
     ),
 }
-ON_THE_KERNELS = ("published", "dsa beside summaries", "shared routes", WINDOWED)
+ON_THE_KERNELS = ("published", "dsa beside summaries", "shared routes", WINDOWED, "MLA")
 LENGTHS = [85, 1, 8, 43]
 
 
@@ -136,7 +166,7 @@ def test_losses_routes_and_every_gradient_match_the_reference(name, sparse, back
     result, kl, routes = run_pack(model, tokens, sparse=sparse, backend=backend, recompute=sparse)
     (result.weighted + sum(kl.values())).backward()
 
-    weights = {key: value.detach().cpu().double().requires_grad_() for key, value in model.named_parameters()}
+    weights = {key: value.detach().cpu().double().requires_grad_() for key, value in named_tensors(model)}
     documents = [Reference(model.config, weights)(x, sparse) for x in np.split(tokens, np.cumsum(LENGTHS)[:-1])]
     logits = torch.cat([document[0] for document in documents])
     expected = F.cross_entropy(logits, torch.tensor(tokens[::-1].copy()), reduction="sum")
@@ -160,13 +190,13 @@ def sampled_rows(lengths, sample):
 
 
 @pytest.mark.parametrize("sparse", [True, False], ids=["sparse", "warm-up"])
-@pytest.mark.parametrize("name", ["published", "dsa beside summaries"])
+@pytest.mark.parametrize("name", ["published", "dsa beside summaries", "MLA without a query latent"])
 def test_a_sampled_kl_is_that_of_its_rows_times_the_stride(name, sparse, backend, device):
     model, tokens, sample = random_model(CONFIGS[name], device), random_tokens(), RowSample(5, (3, 7))
     _, kl, _ = run_pack(model, tokens, sparse=sparse, backend=backend, recompute=True, kl_sample=sample, diagnose=True)
     kl[1].backward()
 
-    weights = {key: value.detach().cpu().double().requires_grad_() for key, value in model.named_parameters()}
+    weights = {key: value.detach().cpu().double().requires_grad_() for key, value in named_tensors(model)}
     by_row = [Reference(model.config, weights)(x, sparse)[2][1] for x in np.split(tokens, np.cumsum(LENGTHS)[:-1])]
     expected = 5 * torch.cat(by_row)[sampled_rows(LENGTHS, sample)].sum()
     assert_close(kl[1], expected)
@@ -183,7 +213,7 @@ def test_every_row_is_sampled_equally_often_wherever_its_document_lies():
     assert alone.tolist() == [row for row in draws[0] if row >= sum(LENGTHS[:-1])]
 
 
-@pytest.mark.parametrize("name", ["published", "backbone keys", "dsa"])
+@pytest.mark.parametrize("name", ["published", "backbone keys", "dsa", "MLA"])
 def test_kl_reaches_only_the_indexers_and_the_lm_loss_all_else(name):
     model = random_model(CONFIGS[name])
     names, parameters = zip(*model.named_parameters(), strict=True)

@@ -67,6 +67,22 @@ def test_attention_matches_a_dense_mask(seed, dtype, page, backend, device):
         assert_close(out[row, None], reference.attention(*exact, mask, 0.2, bias), dtype)
 
 
+@pytest.mark.parametrize(("heads", "dim", "width"), [(20, 576, 512), (3, 24, 18)])
+@pytest.mark.parametrize("page", [None, 21])
+def test_a_value_may_be_the_start_of_its_key(heads, dim, width, page, backend, device):
+    torch.manual_seed(0)
+    query, keys, lengths = torch.randn(2, heads, dim), torch.randn(2, ROOM, 1, dim), [90, 7]
+    starts, routes = ints([0, 0 if page else ROOM], device), ints([[3, 50, 70], [0, 2, -1]], device)
+    selection = Selection(routes, Candidates(starts, ints([80, 3], device)))
+    visibility = Visibility(ints([[(80, 90)], [(3, 7)]], device) + starts[:, None, None], None, selection)
+    (key,), table = laid_out([keys], lengths, page, device)
+    key = [Pages(key, table)] if page else key
+    out = step_attention(visibility, key, backend)(query.to(device), key, width, visibility, 0.1)
+    for row, seen in enumerate(([3, 50, 70, *range(80, 90)], [0, 2, *range(3, 7)])):
+        q, k = in_fp64(query[row, None], keys[row, seen])
+        assert_close(out[row, None], reference.attention(q, k, k[..., :width], torch.ones(1, len(k), dtype=bool), 0.1))
+
+
 @seeds_and_dtypes(2)
 @pytest.mark.parametrize("page", [None, 21])
 def test_routes_match_a_sort(seed, dtype, page, backend, device):

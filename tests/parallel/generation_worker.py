@@ -20,8 +20,10 @@ dsa_with_experts["moe"] = {"experts": 4, "intermediate_size": 8, "layers": [1, 0
 longrope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 windowed = {"layers": "dsa", "num_hidden_layers": 2, "sliding_window": [13, 0]}
 windowed["rope"] = longrope | {"original_max_position_embeddings": 48}
+mla = {"layers": ["dense", "dsa"], "num_hidden_layers": 2, "num_key_value_heads": 4, "qk_norm": False}
+mla |= {"dsa": {"budget": 3}, "mla": {"kv_rank": 20, "query_rank": 12, "rope_dim": 4, "value_dim": 6}}
 # The short prompts leave ranks without a row, and then without a key.
-for changes, lengths in [({}, (1, 12, 96, 203)), (dsa_with_experts, (2, 51)), (windowed, (9, 40))]:
+for changes, lengths in [({}, (1, 12, 96, 203)), (dsa_with_experts, (2, 51)), (windowed, (9, 40)), (mla, (2, 51))]:
     model = random_model(**changes)
     for length in lengths:
         ids, cache = random_ids(1, length + steps), ShardedCache(length + steps, group)

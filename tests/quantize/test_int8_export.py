@@ -176,7 +176,7 @@ def test_the_report_is_true_to_the_files(exports):
 
 
 def test_dead_channels_and_an_unseen_expert_get_finite_scales_and_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 3000)
+    monkeypatch.setattr("sksa_train.hf.export.weights.SHARD_BYTES", 3000)
     model = with_outliers(layers="dense", num_hidden_layers=2, moe=MOE | {"layers": [0, 1], "top_k": 1})
     dense, sparse = model.model.layers
     dense.input_layernorm.weight[3] = dense.self_attn.q_proj.weight[5] = dense.mlp.up_proj.weight[2] = 0
@@ -199,7 +199,7 @@ def test_a_wrong_int8_export_is_caught_and_leaves_nothing(exports, tmp_path, mon
     with monkeypatch.context() as patch, pytest.raises(UserError, match="logits differ"):
         patch.setattr(writer, "stored_pieces", swapping_gate_and_up)
         export_model(open_source(exports["Mixtral"][1].with_name("float_Mixtral")), tmp_path / "a", quantizer=TO_W8A8)
-    monkeypatch.setattr(writer, "write_int8_config", lambda config: write_int8_config(config) | {"rope_theta": 110.0})
+    monkeypatch.setattr(writer, "write_int8_config", lambda *given: write_int8_config(*given) | {"rope_theta": 110.0})
     with pytest.raises(UserError, match="logits differ"):
         export_model(ModelSource(exports["sparse"][0]), tmp_path / "b", quantizer=TO_W8A8)
     assert not list(tmp_path.iterdir())

@@ -3,11 +3,17 @@
 import math
 
 import pytest
+import torch
 
 import sksa_train
+from sksa_train.families.registry import is_stock
 from sksa_train.hf.sources import open_source
 from sksa_train.recipe.loading import bundled_recipes, load_recipe
 from sksa_train.train.logging.metrics import read_metrics
+from sksa_train.train.planning.job import plan_job
+from sksa_train.train.sizing.layouts import USABLE_SHARE, recipe_layout
+from sksa_train.train.sizing.needs import Needs
+from tests.families.cases import CASES, save_random, write_config
 from tests.hf.test_import import SIZES, save
 from tests.hf.test_moe import FAMILIES
 from tests.train.jobs import train_here, write_random_corpus
@@ -25,6 +31,8 @@ EXPECTED = {
     "llama3_8b_dsa_128k": ({"dsa"}, 946),
     "qwen3_4b_dsa_32k": ({"dsa"}, 12),
     "smollm2_135m_sksa": ({"sksa"}, 0),
+    "glm_4_7_flash_dsa": ({"dsa"}, 12),
+    "deepseek_v32_continue": ({"dsa"}, 10),
     "sft": ({"dsa"}, 0),
     "smollm2_135m_dsa": ({"dsa"}, 0),
     "smollm2_135m_cksa": ({"cksa", "full"}, 0),
@@ -48,6 +56,14 @@ SMALL = [
 TINY = SIZES | {"vocab_size": 97, "num_hidden_layers": 4}
 
 
+@pytest.mark.parametrize(("name", "world_size"), [("glm_4_7_flash_dsa", 32), ("deepseek_v32_continue", 512)])
+def test_an_mla_recipe_fits_the_gpus_that_it_names(name, world_size, tmp_path):
+    write_config(tmp_path, CASES[load_recipe(name).init.rpartition("/")[2]].published)
+    job = plan_job(load_recipe(name, [f"init={tmp_path}"]))
+    assert Needs(job, torch.device("cuda")).peak_memory(recipe_layout(job, world_size)) < USABLE_SHARE * 80 * 2**30
+    assert is_stock(job.final_config)
+
+
 def scaled_down(name, folder):
     recipe = load_recipe(name)
     overrides = [*SMALL, f"output_dir={folder / name}"]
@@ -60,6 +76,9 @@ def scaled_down(name, folder):
         return [*overrides, f"init={folder / 'smollm2_135m_dsa/export'}"]
     if recipe.init.startswith("runs/"):
         return [*overrides, f"init={folder / recipe.init.removeprefix('runs/')}"]
+    if case := CASES.get(recipe.init.rpartition("/")[2]):
+        save_random(folder / "dense", case.file)
+        return [*overrides, f"init={folder / 'dense'}", "model.indexer_layers=1"]
     family, depth = "Qwen3" if "Qwen" in recipe.init else "Llama", 30 if name == "smollm2_135m_cksa" else 4
     family += "Moe" * ("A3B" in recipe.init)
     save(folder / "dense", family, **TINY | FAMILIES.get(family, {}) | {"num_hidden_layers": depth})

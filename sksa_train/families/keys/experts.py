@@ -7,7 +7,7 @@ from sksa_train.families.keys.checks import Keys, Values, check_size
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.sections import MAX_EXPERTS
 
-_MOE_KEYS = {
+MOE_KEYS = {
     "experts": "num_experts",
     "top_k": "num_experts_per_tok",
     "intermediate_size": "moe_intermediate_size",
@@ -30,11 +30,11 @@ def read_experts(keys: Keys) -> Values:
         raise UserError(f"norm_topk_prob is {given['norm_topk_prob']!r}; it must be true or false")
     step, dense = given["decoder_sparse_step"], set(given["mlp_only_layers"])
     layers = [int(index not in dense and (index + 1) % step == 0) for index in range(given["num_hidden_layers"])]
-    moe = {field: given[key] for field, key in _MOE_KEYS.items()} | {"layers": 1 if all(layers) else layers}
+    moe = {field: given[key] for field, key in MOE_KEYS.items()} | {"layers": 1 if all(layers) else layers}
     return {"moe": moe} if any(layers) else {}
 
 
 def write_experts(config: ModelConfig) -> dict[str, Any]:
     dense = [index for index, layer in enumerate(config.layer_specs) if not layer.has_experts]
-    keys = {key: getattr(config.moe, field) for field, key in _MOE_KEYS.items()}
+    keys = {key: getattr(config.moe, field) for field, key in MOE_KEYS.items()}
     return keys | {"decoder_sparse_step": 1, "mlp_only_layers": dense}

@@ -75,7 +75,7 @@ def read_sparse_layers(given: Keys) -> Values:
         values["dsa"] = _read_indexer({}, _DSA_KEYS, given)
         _mark_indexed(values["layers"], "dsa", "dsa_layers", given)
     if {"sksa", "dsa"} & set(values["layers"]):
-        values["indexer_layers"] = shortest(_read_indexer_layers(given))
+        values["indexer_layers"] = shortest(read_indexer_layers(given))
     if len(set(values["layers"])) == 1:
         values["layers"] = values["layers"][0]
     return values | {"sparse": given.get("sksa_apply_sparse_attention", True)}
@@ -117,15 +117,17 @@ def _read_indexer(defaults: Keys, keys: Keys, given: Keys) -> dict[str, Any]:
     }
 
 
-def _read_indexer_layers(given: Keys) -> list[int]:
+def read_indexer_layers(given: Keys) -> list[int]:
     """Of the three spellings, the first that is there holds."""
     n_layers = given["num_hidden_layers"]
     for key, (shared, full) in (("indexer_types", ("shared", "full")), ("index_topk_pattern", ("S", "F"))):
         if key in given:
+            if not isinstance(given[key], str):  # transformers takes a pattern that is a list for the types.
+                shared, full = ("shared", "full") if "full" in given[key] else (shared, full)
             if len(given[key]) != n_layers or not set(given[key]) <= {shared, full}:
                 raise UserError(f"{key} must have {full} or {shared} for each of the {n_layers} layers")
             return [int(entry == full) for entry in given[key]]
-    every, offset = given.get("index_topk_freq", 1), given.get("index_skip_topk_offset", 2)
+    every, offset = max(1, given.get("index_topk_freq", 1)), given.get("index_skip_topk_offset", 2)
     return [int(max(index - offset + 1, 0) % every == 0) for index in range(n_layers)]
 
 
@@ -153,11 +155,17 @@ def write_sparse_layers(config: ModelConfig) -> dict[str, Any]:
     if "dsa" in config.kinds:
         file |= {key: getattr(config.dsa, field) for field, key in _DSA_KEYS.items()}
         file["dsa_layers"] = _layers_of(config, "dsa")
-    if any(reuses := [layer.reuses_routes for layer in config.layer_specs]):
-        file["indexer_types"] = ["shared" if x else "full" for x in reuses]
-        file["index_topk_pattern"] = "".join("S" if x else "F" for x in reuses)
-        file[VERSION_KEY] = SHARED_ROUTES_VERSION
+    if sharing := write_indexer_layers(config):
+        file |= sharing | {VERSION_KEY: SHARED_ROUTES_VERSION}
     return file
+
+
+def write_indexer_layers(config: ModelConfig) -> dict[str, Any]:
+    """In two spellings, since transformers prefers the first and vLLM reads only the second."""
+    if not any(reuses := [layer.reuses_routes for layer in config.layer_specs]):
+        return {}
+    pattern = "".join("S" if x else "F" for x in reuses)
+    return {"indexer_types": ["shared" if x else "full" for x in reuses], "index_topk_pattern": pattern}
 
 
 def _layers_of(config: ModelConfig, kind: str) -> list[int]:

@@ -12,6 +12,7 @@ from typing import Any, Self
 from sksa_train.checkpoint.store import TOKENIZER, Checkpoint, DamagedCheckpoint, file_checksum
 from sksa_train.errors import UserError
 from sksa_train.hf.carried.tokenizer import files_at, opened
+from sksa_train.hf.files.block_scales import QUANTIZATION_KEY, block_scales_of
 from sksa_train.hf.files.folder import Files, json_bytes, json_object, locate, read_files
 
 GENERATION, SPECIAL_IDS = "generation_config.json", ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -28,13 +29,15 @@ class Carried:
     files: Files = field(default_factory=dict)  # the generation config and the licences
     special_ids: dict[str, Any] = field(default_factory=dict)  # as `config.json` states them
     licence: dict[str, Any] = field(default_factory=dict)  # as the model card's header states it
+    block_scales: dict[str, Any] | None = None  # the `quantization_config` of a model whose weights have those
 
     @classmethod
     def of_folder(cls, name: str, config: Mapping[str, Any], has_tokenizer: bool) -> Self:
         files = read_files(name, (GENERATION, *_LICENCES))
         files[GENERATION] = _generation_file(name, files.get(GENERATION), config)
         special_ids = {key: config[key] for key in SPECIAL_IDS if key in config}
-        return cls(files_at(name) if has_tokenizer else {}, files, special_ids, _stated_licence(name))
+        scales = config[QUANTIZATION_KEY] if block_scales_of(config) else None
+        return cls(files_at(name) if has_tokenizer else {}, files, special_ids, _stated_licence(name), scales)
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> Self:
@@ -43,7 +46,7 @@ class Carried:
 
     def attachments(self) -> Files:
         """By path within a checkpoint."""
-        keys = json_bytes({"special_ids": self.special_ids, "licence": self.licence})
+        keys = json_bytes(_stated({name: getattr(self, name) for name in ("special_ids", "licence", "block_scales")}))
         folders = {TOKENIZER: self.tokenizer, _INHERITED: self.files | {_KEYS: keys}}
         return {f"{folder}/{name}": content for folder, files in folders.items() for name, content in files.items()}
 

@@ -1,12 +1,13 @@
 """An export's `config.json`, and the models that the format cannot hold."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sksa_train.families.keys.versions import EXPERTS_AND_INT8_VERSION, VERSION_KEY
 from sksa_train.families.registry import export_family, is_stock
-from sksa_train.hf.files.int8_config import QUANTIZATION_KEY, write_quantization
-from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, named_shapes
-from sksa_train.hf.sources import stored_shapes
+from sksa_train.hf.files.block_scales import QUANTIZATION_KEY
+from sksa_train.hf.files.int8_config import write_quantization
+from sksa_train.hf.files.tensor_names import float_modules
 from sksa_train.model.config import ModelConfig
 
 
@@ -28,14 +29,12 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
     return export_family(config).write(config)
 
 
-def write_int8_config(config: ModelConfig) -> dict[str, Any]:
-    """`ignore` names each projection that has no scale, as the files do. A tied head is one, though not stored."""
+def write_int8_config(config: ModelConfig, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+    """`shapes` are those of the files' tensors, by which `ignore` names each projection that has no scale."""
     family = export_family(config)
-    shapes = named_shapes(stored_shapes(config, int8=True), family.namings[0])
-    matrices = {name for name, shape in shapes.items() if name.endswith(".weight") and len(shape) == 2}
-    kept = {name for name in matrices - {EMBEDDING} | {HEAD} if f"{name}_scale" not in shapes}
-    file = family.write(config)
-    file[QUANTIZATION_KEY] = write_quantization(name.removesuffix(".weight") for name in kept)
+    file: dict[str, Any] = family.write(config) | {
+        QUANTIZATION_KEY: write_quantization(float_modules(shapes, "_scale"))
+    }
     file[VERSION_KEY] = max(file[VERSION_KEY], EXPERTS_AND_INT8_VERSION)
     if config.expert_layers and is_stock(config):
         file["auto_map"] = {"AutoModelForCausalLM": f"stock_int8_sksa.Int8{family.architecture}"}

@@ -5,12 +5,11 @@ repeatable and the tolerance is tight. The export then runs in its own dtype, wh
 can overflow. Only one layer's weights are in memory at a time.
 """
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -19,7 +18,10 @@ from torch import Tensor
 
 from sksa_train.errors import UserError
 from sksa_train.families.registry import is_stock
-from sksa_train.hf.export.stock_experts import break_ties_like, loaded, open_by_layer
+from sksa_train.hf.export.stock_by_layer import loaded, open_by_layer
+from sksa_train.hf.export.ties import break_ties_like
+from sksa_train.hf.files.block_scales import block_scales_of
+from sksa_train.hf.files.folder import read_config_file
 from sksa_train.hf.layerwise import (
     ChosenExperts,
     NamedTensors,
@@ -38,6 +40,13 @@ SAMPLE = Path("verification", "sample.safetensors")
 _LONGEST, _STORED_POSITIONS = 16384, 16
 _BF16_LENGTH = 256  # it has fp32's range, and many CPUs are slow in it
 _TOLERANCE = 1e-3  # of the largest logit
+
+
+class _Choices(NamedTuple):
+    """The source's, at every position."""
+
+    experts: ChosenExperts
+    routes: dict[int, Tensor]
 
 
 def sample_length(config: ModelConfig) -> int:
@@ -68,12 +77,12 @@ def _refuse_overflow(model: Any, dtype: torch.dtype) -> None:
 
 def _from_source(
     source: Source, dtype: torch.dtype, compute: torch.dtype, ids: Tensor, positions: Tensor
-) -> tuple[NamedTensors, ChosenExperts]:
+) -> tuple[NamedTensors, _Choices]:
     model = model_on_demand(source, dtype, ids.device, compute)
     _refuse_overflow(model, dtype)
     experts = watch_experts(model)
     hidden, routes, *_ = read_batch(model.model, ids, return_routes=True)
-    return _results(model.lm_head(hidden[0, positions])[None], routes, experts, positions), experts
+    return _results(model.lm_head(hidden[0, positions])[None], routes, experts, positions), _Choices(experts, routes)
 
 
 @contextmanager
@@ -89,24 +98,25 @@ def _no_progress_bars() -> Iterator[None]:
 
 @_no_progress_bars()
 def _from_export(
-    source: Source, folder: Path, source_experts: ChosenExperts, compute: torch.dtype, ids: Tensor, positions: Tensor
+    source: Source, folder: Path, choices: _Choices, compute: torch.dtype, ids: Tensor, positions: Tensor
 ) -> NamedTensors:
-    stock = is_stock(source.config)
-    if stock and source.int8:  # transformers' own classes need compressed-tensors, and refuse int8 experts
+    stock, file = is_stock(source.config), read_config_file(folder)
+    in_blocks = block_scales_of(file) is not None
+    # transformers' own classes need compressed-tensors and refuse int8 experts. Ours decodes all its blocks at once.
+    if source.int8 if stock else in_blocks:
         reloaded = HuggingFaceSource(str(folder))
         return _from_source(reloaded, reloaded.dtype, compute, ids, positions)[0]
     read: Callable[[str, NamedTensors], NamedTensors] = lambda _, mapped: mapped  # noqa: E731
     experts: ChosenExperts = {}
     if not stock:
-        config = SksaConfig.from_dict(json.loads((folder / "config.json").read_bytes()))
-        model = loaded(SksaForCausalLM, folder, config=config, dtype="auto")
+        model = loaded(SksaForCausalLM, folder, config=SksaConfig.from_dict(file), dtype="auto")
         experts = watch_experts(model)
-    elif source_experts:
+    elif choices.experts or in_blocks:
         model, read = open_by_layer(folder)
-        break_ties_like(model, source_experts)
     else:
         model = loaded(transformers.AutoModelForCausalLM, folder, dtype="auto")
     if stock:
+        break_ties_like(model, *choices)
         model.model.rotary_emb.to(ids.device)
     load_layers_on_demand(model, read, ids.device, compute)
     _refuse_overflow(model, compute)
@@ -120,8 +130,8 @@ def verify_export(source: Source, folder: Path, dtype: torch.dtype) -> None:
     ids = torch.randint(source.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     positions = torch.linspace(0, length - 1, _STORED_POSITIONS).round().long().unique()
     inputs = ids.to(device), positions.to(device)
-    expected, experts = _from_source(source, dtype, torch.float32, *inputs)
-    actual = _from_export(source, folder, experts, torch.float32, *inputs)
+    expected, choices = _from_source(source, dtype, torch.float32, *inputs)
+    actual = _from_export(source, folder, choices, torch.float32, *inputs)
     error = float((actual["logits"] - expected["logits"]).abs().max())
     if not error <= _TOLERANCE * float(expected["logits"].abs().max()):
         raise UserError(f"nothing was exported, because the result's logits differ from the source's by {error:.2g}")
@@ -130,6 +140,6 @@ def verify_export(source: Source, folder: Path, dtype: torch.dtype) -> None:
             raise UserError(f"nothing was exported, because the result's {name} differ from the source's")
     if dtype != torch.float32:
         end = length if dtype == torch.float16 else _BF16_LENGTH
-        _from_export(source, folder, experts, dtype, ids[:, :end].to(device), positions[positions < end].to(device))
+        _from_export(source, folder, choices, dtype, ids[:, :end].to(device), positions[positions < end].to(device))
     (folder / SAMPLE.parent).mkdir()
     save_file(expected | {"input_ids": ids, "positions": positions}, folder / SAMPLE)

@@ -2,35 +2,39 @@
 
 import os
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from sksa_train.checkpoint.pieces import Piece
 from sksa_train.errors import UserError
+from sksa_train.families.keys.versions import CARRIED_TENSORS_VERSION, VERSION_KEY
 from sksa_train.families.ksa import Ksa
-from sksa_train.families.registry import export_family
 from sksa_train.hf.carried.files import GENERATION, SPECIAL_IDS, Carried
 from sksa_train.hf.carried.origin import carried_by
+from sksa_train.hf.carried.tensors import draft_layers
 from sksa_train.hf.carried.tokenizer import check_fits, files_of, under_model_type
 from sksa_train.hf.export.config import export_obstacle, write_config, write_int8_config
 from sksa_train.hf.export.model_card import model_card
 from sksa_train.hf.export.runtimes import KSA, loadable_by
+from sksa_train.hf.export.weights import write_weights
+from sksa_train.hf.files.block_scales import QUANTIZATION_KEY, BlockScales, block_scales_of, with_float_modules
 from sksa_train.hf.files.folder import CONFIG, json_bytes, write_files
 from sksa_train.hf.files.hub import is_hub_model
-from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, stored_pieces
+from sksa_train.hf.files.tensor_names import float_modules
 from sksa_train.hf.remote_code.shipping import ship_code
-from sksa_train.hf.sources import CheckpointSource, Source, require_float, stored_shapes, stored_tensors
+from sksa_train.hf.sources import (
+    DRAFT_LAYERS_KEY,
+    CheckpointSource,
+    Source,
+    require_float,
+    stored_shapes,
+)
 from sksa_train.model.config import ModelConfig
-
-SHARD_BYTES = 2 * 2**30
 
 
 class QuantizationReport(Protocol):
@@ -50,11 +54,15 @@ def export_model[Report: QuantizationReport](
     """The folder appears whole or not at all, and memory is bounded by one shard and one layer.
 
     A `quantizer` gives the int8 weights to write, and a report of what that changed. `tokenizer` is the source's
-    own, unless the source carries none or `swap_tokenizer` is set.
+    own, unless the source carries none or `swap_tokenizer` is set. Without a `dtype`, weights that came in blocks
+    and have not trained are stored as they came.
     """
     check_export(source, out, tokenizer, for_ksa, quantizer is not None)
-    out, dtype = out.resolve(), dtype or source.dtype
     carried = carried_by(source)
+    scales, own = block_scales_of({QUANTIZATION_KEY: carried.block_scales}), stored_shapes(source.config)
+    is_as_stored = scales is not None and any(name + scales.suffix in source.carried_tensors for name in own)
+    encoded = is_as_stored and not (dtype or quantizer or for_ksa)
+    out, dtype = out.resolve(), dtype or source.dtype
     if tokenizer is not None and (swap_tokenizer or not carried.tokenizer):
         carried = carried.with_tokenizer(tokenizer, files_of(tokenizer))
     carried = replace(carried, licence=carried.licence | _base_model(source))
@@ -64,8 +72,11 @@ def export_model[Report: QuantizationReport](
             folder = Path(scratch) / "export"
             folder.mkdir()
             weights, report = quantizer(source, dtype) if quantizer else (source, None)
-            _write_weights(weights, folder, dtype)
-            _write_the_rest(source.config, carried, tokenizer, folder, dtype, for_ksa, verify, report)
+            written = write_weights(weights, source, folder, dtype, scales, encoded)
+            file = _config_file(
+                source.config, written, for_ksa, weights.int8, carried.block_scales if encoded else None
+            )
+            _write_the_rest(source.config, file, carried, tokenizer, folder, dtype, for_ksa, verify, report)
             if verify:
                 from sksa_train.hf.export.verify import verify_export  # transformers' models are slow to import
 
@@ -99,8 +110,23 @@ def check_export(source: Source, out: Path, tokenizer: Any, for_ksa: bool, int8:
         check_fits(tokenizer, source.config.vocab_size)
 
 
+def _config_file(
+    config: ModelConfig, written: dict[str, Tensor], for_ksa: bool, int8: bool, scales: dict[str, Any] | None
+) -> dict[str, Any]:
+    shapes = {name: x.shape for name, x in written.items()}
+    file = Ksa().write(config) if for_ksa else write_int8_config(config, shapes) if int8 else write_config(config)
+    if scales:
+        file[QUANTIZATION_KEY] = with_float_modules(scales, float_modules(shapes, BlockScales.suffix))
+    if (count := len(draft_layers(written, config.num_hidden_layers))) or config.mla:
+        file[DRAFT_LAYERS_KEY] = count
+    if scales or count:
+        file[VERSION_KEY] = CARRIED_TENSORS_VERSION
+    return file
+
+
 def _write_the_rest(
     config: ModelConfig,
+    file: dict[str, Any],
     carried: Carried,
     tokenizer: Any,
     folder: Path,
@@ -112,11 +138,11 @@ def _write_the_rest(
     special = dict.fromkeys(SPECIAL_IDS) | carried.special_ids  # left out, a stock class would assume its own
     if isinstance(pad := special["pad_token_id"], int) and pad >= config.vocab_size:
         special["pad_token_id"] = None  # transformers' embedding refuses an id that it has no row for
-    file = Ksa().write(config) if for_ksa else write_int8_config(config) if int8 else write_config(config)
     n_parameters = sum(torch.Size(shape).numel() for shape in stored_shapes(config).values())
     stored_as = str(dtype).removeprefix("torch.")
     figures = list(int8.lines(with_origins=False)) if int8 else None
-    card = model_card(config, n_parameters, stored_as, for_ksa, verify, figures, carried.licence)
+    in_blocks = f"{file[QUANTIZATION_KEY]['quant_method']} and " if block_scales_of(file) else ""
+    card = model_card(config, n_parameters, in_blocks + stored_as, for_ksa, verify, figures, carried.licence)
     tokenizer_files, choosing = under_model_type(carried.tokenizer, tokenizer, file["model_type"])
     written = {CONFIG: json_bytes(file | special | choosing | {"torch_dtype": stored_as}), "README.md": card.encode()}
     write_files(folder, {GENERATION: json_bytes({})} | carried.files | tokenizer_files | written)
@@ -131,61 +157,3 @@ def _settle(folder: Path) -> None:
         path.chmod(mode)
         with path.open("rb") as file:
             os.fsync(file.fileno())
-
-
-def _shards(tensors: dict[str, Tensor], in_files: Callable[[str, Tensor], Iterator[Piece]]) -> Iterator[list[str]]:
-    """Tensors that the files join into one stay together."""
-    groups = defaultdict(list)
-    for name, tensor in tensors.items():
-        groups[next(in_files(name, tensor)).name].append(name)
-    names: list[str] = []
-    size = 0
-    for group in groups.values():
-        added = sum(tensors[name].nbytes for name in group)
-        if names and size + added > SHARD_BYTES:
-            yield names
-            names, size = [], 0
-        names += group
-        size += added
-    yield names
-
-
-def _joined(pieces: Iterable[Piece]) -> dict[str, Tensor]:
-    """A tensor that is one piece is not copied."""
-    tensors: dict[str, Tensor] = {}
-    for piece in pieces:
-        if piece.data.shape == piece.shape:
-            tensors[piece.name] = piece.data
-            continue
-        if piece.name not in tensors:
-            tensors[piece.name] = piece.data.new_empty(piece.shape)
-        tensors[piece.name][piece.slices] = piece.data
-    return tensors
-
-
-def _pieces_of(name: str, tensor: Tensor, vocab_size: int) -> Iterator[Piece]:
-    yield Piece.whole(name, tensor[:vocab_size] if name in (EMBEDDING, HEAD) else tensor)
-    if name == EMBEDDING and len(tensor) > vocab_size:
-        yield Piece.whole(SUMMARY_EMBEDDING, tensor[vocab_size])
-
-
-def _write_weights(source: Source, folder: Path, dtype: torch.dtype) -> None:
-    stored, naming = stored_tensors(source.config, source.int8, dtype), export_family(source.config).namings[0]
-    shapes = {name: tuple(x.shape) for name, x in stored.items()}
-
-    def in_files(name: str, tensor: Tensor) -> Iterator[Piece]:
-        return stored_pieces(Piece.whole(name, tensor), naming, shapes)
-
-    shards = list(_shards(stored, in_files))
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        tensors = {name: torch.zeros_like(stored[name], device="cpu") for name in names}
-        source.fill(piece for item in tensors.items() for piece in _pieces_of(*item, source.config.vocab_size))
-        tensors = _joined(piece for name in names for piece in in_files(name, tensors.pop(name)))
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        save_file(tensors, folder / file, {"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, file)
-        del tensors
-    total = sum(x.nbytes for x in stored.values())
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_bytes(json_bytes(index))

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sksa_train.errors import UserError
+from sksa_train.hf.files.block_scales import QUANTIZATION_KEY, block_scales_of
 
-QUANTIZATION_KEY = "quantization_config"
 _LAYOUT = {"quant_method": "compressed-tensors", "format": "int-quantized", "quantization_status": "compressed"}
 _INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
 _SCHEME = {
@@ -22,8 +22,8 @@ def write_quantization(kept_in_float: Iterable[str]) -> dict[str, Any]:
 
 
 def is_int8(file: Mapping[str, Any]) -> bool:
-    """Any other quantisation is refused. Which layers are int8 is checked against the weights themselves."""
-    if (stated := file.get(QUANTIZATION_KEY)) is None:
+    """Any quantisation but this and FP8 is refused. Which layers are int8 is checked against the weights themselves."""
+    if (stated := file.get(QUANTIZATION_KEY)) is None or block_scales_of(file):
         return False
     _require(stated, _LAYOUT | _UNSUPPORTED, QUANTIZATION_KEY)
     groups = stated.get("config_groups")
@@ -37,4 +37,6 @@ def _require(stated: Any, wanted: Any, key: str) -> None:
         for name, value in wanted.items():
             _require(stated.get(name), value, f"{key}.{name}")
     elif stated != wanted and (stated or wanted):
-        raise UserError(f"{key} is {stated!r}; only the W8A8 that `export --quantize w8a8` writes is supported")
+        raise UserError(
+            f"{key} is {stated!r}; only FP8 and the W8A8 that `export --quantize w8a8` writes are supported"
+        )

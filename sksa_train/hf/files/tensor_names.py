@@ -1,7 +1,7 @@
 """From the model's tensors to those that a family's files hold, as its `Naming` says."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -9,9 +9,20 @@ from sksa_train.checkpoint.pieces import Piece
 from sksa_train.families.naming import Naming
 
 EMBEDDING, HEAD, SUMMARY_EMBEDDING = "model.embed_tokens.weight", "lm_head.weight", "model.summary_embedding"
+CARRIED = "carried."  # It starts the name under which a source gives a tensor of its `carried_tensors`.
 Shapes = dict[str, tuple[int, ...]]
 _IN_LAYER = re.compile(r"(model\.layers\.\d+)\.(\w+)\.(.*)")
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale)?")
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale|_scale_inv)?")
+
+
+def layer_of(name: str) -> int | None:
+    return int(found[1].rpartition(".")[2]) if (found := _IN_LAYER.fullmatch(name)) else None
+
+
+def float_modules(shapes: Mapping[str, Sequence[int]], scale_suffix: str) -> list[str]:
+    """Of the files' projections, those that have no scale. A tied head is one, though it is not stored."""
+    matrices = {name for name, shape in shapes.items() if name.endswith(".weight") and len(shape) == 2}
+    return [x.removesuffix(".weight") for x in matrices - {EMBEDDING} | {HEAD} if x + scale_suffix not in shapes]
 
 
 def stored_pieces(piece: Piece, naming: Naming, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Piece]:

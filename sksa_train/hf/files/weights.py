@@ -4,10 +4,12 @@ That loader itself builds the whole model on every rank. tests/hf/test_import.py
 """
 
 import pickle
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from itertools import groupby
 from pathlib import Path, PurePath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -15,11 +17,14 @@ from torch import Tensor
 
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.errors import UserError
+from sksa_train.families.naming import Naming
+from sksa_train.hf.files.block_scales import BlockScales
 from sksa_train.hf.files.folder import locate, read_json
-from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, Shapes
+from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, Shapes, stored_pieces
 
 _PREFIX = "model."
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_OTHERS = {"I8": torch.int8, "U8": torch.uint8, "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 _COMPARED_ROWS = 4096
 
 
@@ -28,6 +33,12 @@ class Entry(NamedTuple):
     key: str  # its name in that file
     shape: tuple[int, ...]
     dtype: torch.dtype | str
+
+    def described(self) -> Tensor:
+        """The tensor without its data."""
+        if isinstance(self.dtype, str):
+            raise UserError(f"{self.path}: {self.key} is {self.dtype}, which is not supported")
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
 def weight_files(name: str, stated: str | None) -> list[Path]:
@@ -63,14 +74,18 @@ def _inside(files: Iterable[object], named_by: str | Path) -> list[str]:
 class StoredTensors:
     """Only headers are read until values are asked for. `entries` has them by the names that the model uses."""
 
-    def __init__(self, files: Iterable[Path]) -> None:
+    def __init__(self, files: Iterable[Path], scales: BlockScales | None = None) -> None:
         self._last_pickle: tuple[Path, dict[str, Tensor]] | None = None
-        self.entries = {_model_name(entry.key): entry for path in files for entry in self._entries_of(path)}
+        self.scales, self.decoded_as = scales, torch.float32
+        self.raw = {_model_name(entry.key): entry for path in files for entry in self._entries_of(path)}
+        self.entries, self.scale_of = dict(self.raw), dict[str, Entry]()
+        for name, entry in self.raw.items():
+            if scales and entry.dtype == scales.dtype and name + scales.suffix in self.raw:
+                self.scale_of[name] = self.entries.pop(name + scales.suffix)
 
     @property
-    def dtype(self) -> torch.dtype:
-        stored = (entry.dtype for entry in self.entries.values())
-        return next((x for x in stored if isinstance(x, torch.dtype) and x.is_floating_point), torch.float32)
+    def dtype(self) -> torch.dtype | str:
+        return next((entry.dtype for entry in self.entries.values() if entry.dtype in _FLOATS.values()), torch.float32)
 
     def _entries_of(self, path: Path) -> list[Entry]:
         try:
@@ -78,7 +93,7 @@ class StoredTensors:
                 return [Entry(path, key, tuple(x.shape), x.dtype) for key, x in self._unpickled(path).items()]
             with safe_open(path, "pt") as tensors:
                 headers = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
-                known = _FLOATS | {"I8": torch.int8}
+                known = _FLOATS | _OTHERS
                 return [
                     Entry(path, key, tuple(x.get_shape()), known.get(x.get_dtype(), x.get_dtype()))
                     for key, x in headers.items()
@@ -94,18 +109,47 @@ class StoredTensors:
             self._last_pickle = path, {key: x.detach() for key, x in stored.items() if isinstance(x, Tensor)}
         return self._last_pickle[1]
 
-    def fill(self, pieces: Iterable[Piece]) -> None:
-        by_file = defaultdict(list)
-        for piece in pieces:
-            by_file[self.entries[piece.name].path].append((self.entries[piece.name].key, piece))
-        for path, in_file in by_file.items():
-            if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as tensors:
-                    for key, piece in in_file:
-                        piece.data.copy_(tensors.get_slice(key)[piece.slices])
-            else:
-                for key, piece in in_file:
-                    piece.data.copy_(self._unpickled(path)[key][piece.slices])
+    def fill(self, pieces: Iterable[Piece], raw: bool = False) -> None:
+        """Weights in blocks are decoded, unless `raw`. That also gives their scales."""
+        entries = self.raw if raw else self.entries
+        for _, in_file in groupby(sorted(pieces, key=lambda x: entries[x.name].path), lambda x: entries[x.name].path):
+            with ExitStack() as opened:  # A file's pages stay mapped until it is closed.
+                read = cache(lambda path, opened=opened: opened.enter_context(self._reader(path)))
+                for piece in in_file:
+                    entry, scale = entries[piece.name], None if raw else self.scale_of.get(piece.name)
+                    values = read(entry.path)(entry.key)[piece.slices]
+                    if scale and self.scales:
+                        own = read(scale.path)(scale.key)[self.scales.blocks_of(piece.slices)]
+                        values = self.scales.decode(values, own, piece.offset).to(self.decoded_as)
+                    piece.data.copy_(values)
+
+    @contextmanager
+    def _reader(self, path: Path) -> Iterator[Callable[[str], Any]]:
+        """From a key to what can be sliced like its tensor."""
+        if path.suffix != ".safetensors":
+            yield self._unpickled(path).__getitem__
+            return
+        with safe_open(path, "pt") as tensors:
+            yield tensors.get_slice
+
+    def scales_by_tensor(self, shapes: Shapes, naming: Naming) -> dict[str, Tensor]:
+        """The scales of the model's tensors, without data. There are none if a block spans two of those tensors."""
+        found: dict[str, Tensor] = {}
+        for name, shape in shapes.items() if self.scales else ():
+            assert self.scales
+            parts = list(stored_pieces(Piece.whole(name, torch.empty(shape, device="meta")), naming, shapes))
+            if not any(scales := [self.scale_of.get(part.name) for part in parts]):
+                continue
+            if (
+                not all(scales)
+                or any(part.offset[-2] % self.scales.block[0] for part in parts)
+                or name in (EMBEDDING, HEAD)
+            ):
+                return {}
+            found[name + self.scales.suffix] = (
+                self.scale_of[parts[0].name].described().new_empty(self.scales.grid(shape))
+            )
+        return found
 
     def tie_head(self) -> bool:
         """Either name may hold the shared table. Returns false if both do and they differ, so that there is no tie."""
@@ -142,6 +186,10 @@ class StoredTensors:
                 found = list(entry.shape) if entry else "absent"
                 wanted = list(expected[tensor]) if tensor in expected else "absent"
                 raise UserError(f"{name}: {tensor} is {found} in the weights, but {wanted} by config.json")
+            elif self.scales and (scale := self.scale_of.get(tensor)):
+                if len(entry.shape) < 2 or scale.shape != self.scales.grid(entry.shape):
+                    blocks = f"which does not fit {list(entry.shape)} in blocks of {list(self.scales.block)}"
+                    raise UserError(f"{name}: {scale.key} is {list(scale.shape)}, {blocks}")
             elif fault := _dtype_fault(entry, f"{tensor}_scale" in expected):
                 raise UserError(f"{name}: {tensor} is {fault}")
         return unused
@@ -172,6 +220,8 @@ def _dtype_fault(entry: Entry, has_scale: bool) -> str | None:
         return None if entry.dtype == torch.int8 else "not int8, though it has a scale"
     if entry.dtype == torch.int8:
         return "int8, and has no scale"
+    if entry.dtype == torch.float8_e4m3fn:
+        return "FP8, and has no scales, or config.json has no quantization_config"
     return None if entry.dtype in _FLOATS.values() else f"{entry.dtype}, which is not supported"
 
 

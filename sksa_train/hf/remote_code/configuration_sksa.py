@@ -6,7 +6,8 @@ from transformers import PreTrainedConfig
 
 from sksa_train.families.registry import read_config
 from sksa_train.families.sksa import Sksa
-from sksa_train.hf.files.int8_config import QUANTIZATION_KEY, is_int8
+from sksa_train.hf.files.block_scales import QUANTIZATION_KEY, BlockScales, block_scales_of
+from sksa_train.hf.files.int8_config import is_int8
 from sksa_train.model.config import ModelConfig
 
 
@@ -58,6 +59,14 @@ class SksaConfig(PreTrainedConfig):
 
     def has_int8_weights(self) -> bool:
         return is_int8(self.to_dict())
+
+    def block_scales(self) -> tuple[BlockScales | None, list[str]]:
+        """How the files' weights are scaled, if they are in blocks, and the modules whose weights are not."""
+        scales = block_scales_of({QUANTIZATION_KEY: self._quantization})
+        return scales, self._quantization.get("modules_to_not_convert", []) if scales else []
+
+    def forget_block_scales(self) -> None:
+        self._quantization = None
 
     def model_config(self) -> ModelConfig:
         return read_config(self.to_dict())

@@ -10,10 +10,11 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from sksa_train.hf.remote_code.backbone_sksa import CACHE_NAME, SksaBackbone, SksaCache
+from sksa_train.hf.remote_code.block_scales_sksa import apply_scales, expect_scales
 from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
 from sksa_train.hf.remote_code.fine_tuning_sksa import IGNORED_LABEL, FineTuningHooks, share_of_update
 from sksa_train.model.feed_forward.experts import Experts
-from sksa_train.model.layers.factory import Linear, Projection
+from sksa_train.model.layers.factory import Linear, Matrix, Projection
 from sksa_train.model.roles import declared_roles, named_tensors
 
 # With label smoothing, `Trainer` shifts the labels only for the classes that are named here.
@@ -24,6 +25,11 @@ MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("sksa_remote_code", "SksaForCausalL
 class SksaOutput(CausalLMOutputWithPast):
     routes: dict[int, Tensor] | None = None  # per S-KSA or DSA layer, int32 [B, T, K]
     indexer_kl: Tensor | None = None  # unweighted, where `loss` includes it
+
+
+def _draft_layers(config: SksaConfig) -> range:
+    """Those of multi-token prediction, which the files carry for servers."""
+    return range(config.num_hidden_layers, config.num_hidden_layers + getattr(config, "num_nextn_predict_layers", 0))
 
 
 class SksaForCausalLM(FineTuningHooks, PreTrainedModel, GenerationMixin):
@@ -43,13 +49,17 @@ class SksaForCausalLM(FineTuningHooks, PreTrainedModel, GenerationMixin):
         if weight and not shape.indexers:
             raise ValueError("indexer_kl_weight is set, but the model has no S-KSA or DSA layer")
         self.lm_head = Projection(shape.hidden_size, shape.vocab_size + shape.has_summaries, bias=False)
+        self._keys_to_ignore_on_load_unexpected = [rf"^model\.layers\.{x}\." for x in _draft_layers(config)]
+        expect_scales(self)
         self.post_init()
         self._freeze_idle_indexers()
 
     @classmethod
     def from_pretrained(cls, *args: Any, **options: Any) -> Any:
         loaded = super().from_pretrained(*args, **options)  # This makes the parameters anew.
-        (loaded[0] if isinstance(loaded, tuple) else loaded)._freeze_idle_indexers()
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        apply_scales(model)
+        model._freeze_idle_indexers()
         return loaded
 
     def _freeze_idle_indexers(self) -> None:
@@ -60,7 +70,7 @@ class SksaForCausalLM(FineTuningHooks, PreTrainedModel, GenerationMixin):
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
-        if isinstance(module, Linear | Experts):  # transformers knows neither.
+        if isinstance(module, Linear | Matrix | Experts):  # transformers knows none of these.
             for weight in module.parameters():
                 initialization.normal_(weight, std=self.model.config.initializer_range)
         roles, fill = declared_roles(module), {"zeros": initialization.zeros_, "ones": initialization.ones_}

@@ -1,4 +1,4 @@
-"""The runtime of an int8 Mixtral or Qwen3-MoE, whose experts transformers' own classes cannot load.
+"""The runtime of a stock int8 model with experts, which transformers' own classes cannot load.
 
 The export's config and tensors stay stock, for serving engines. Its `auto_map` names only a class of this file.
 """
@@ -6,12 +6,12 @@ The export's config and tensors stay stock, for serving engines. Its `auto_map` 
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import MixtralConfig, Qwen3MoeConfig
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import ConversionOps, MergeModulelist, WeightConverter, WeightRenaming
 
-from sksa_train.families.registry import FAMILIES
+from sksa_train.families.registry import FAMILIES, STOCK_FAMILIES
 from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
 from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 
@@ -41,12 +41,13 @@ class _StockInt8(SksaForCausalLM):
         return super().from_pretrained(*args, config=SksaConfig.from_dict(config.to_dict()), **options)
 
     def save_pretrained(self, *args: Any, **options: Any) -> None:
-        raise ValueError("an int8 Mixtral or Qwen3-MoE cannot be saved again; copy its folder")
+        raise ValueError("a stock int8 model with experts cannot be saved again; copy its folder")
 
 
-class Int8MixtralForCausalLM(_StockInt8):
-    config_class = MixtralConfig
-
-
-class Int8Qwen3MoeForCausalLM(_StockInt8):
-    config_class = Qwen3MoeConfig
+def __getattr__(name: str) -> type:
+    """Int8MixtralForCausalLM and its like, made when asked for, since transformers imports each config on demand."""
+    for family in STOCK_FAMILIES:
+        if name == f"Int8{family.architecture}":
+            attributes = {"config_class": getattr(transformers, family.config_class), "__module__": __name__}
+            return globals().setdefault(name, type(name, (_StockInt8,), attributes))
+    raise AttributeError(name)

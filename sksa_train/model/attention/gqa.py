@@ -1,16 +1,22 @@
-"""The grouped-query projection: from a layer's input to queries, keys and values, and from their result back."""
+"""The grouped-query projection: from a layer's input to queries, keys and values, and attention with those."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
+from sksa_train.model.attention.patterns.pattern import AttentionInputs, dense_visibility
 from sksa_train.model.attention.rope import Rotary, rotate
-from sksa_train.model.attention.summaries import Heads, split_heads
+from sksa_train.model.attention.summaries import Heads, SummaryRows, chunk_attention, split_heads
 from sksa_train.model.config import ModelConfig
+from sksa_train.model.context import ForwardContext, LayerState
 from sksa_train.model.layers.arithmetic import Operand
 from sksa_train.model.layers.factory import Factory
 from sksa_train.model.layers.norms import HeadNorm
 from sksa_train.model.roles import amend
+from sksa_train.model.sequence.streams import ALL_TEXT, OPEN_CHUNK
+from sksa_train.model.sequence.view import Subset
+from sksa_train.ops.attention.function import Attended, attend_causally, has_vendor_kernel
+from sksa_train.ops.visibility import Visibility
 
 
 class GroupedQuery:
@@ -35,11 +41,44 @@ class GroupedQuery:
             for_summaries = projections(group="summary", start="xavier", rows="summaries")
             block.q_proj_summary, block.k_proj_summary, block.v_proj_summary = for_summaries
 
-    def text(self, block: Any, x: Operand, rotary: Rotary) -> Heads:
-        """For rows [rows, E] that are all text."""
-        return self._normed(block, self._heads(x, block.q_proj, block.k_proj, block.v_proj), rotary)
+    def project(
+        self, block: Any, normed: Operand, rotary: Rotary, context: ForwardContext, state: LayerState
+    ) -> AttentionInputs:
+        """This also runs the summary rows' attention, which is the same in every kind."""
+        view, x, summaries = context.view, block.tp.enter(normed), None
+        has_summaries = self.config.has_summaries and not context.as_dense_model
+        if has_summaries and not view.is_mid_chunk:
+            text, heads, plain_key = self._text_and_summaries(block, x, view.n_text, rotary, context.mix_coeff)
+            keys, values = view.chunks(block.index, OPEN_CHUNK, text.key, text.value)
+            output = chunk_attention(heads.query, keys, values, view.chunk_size, self.scale, heads[1:])
+            summaries = SummaryRows(heads, plain_key, output)
+        else:
+            text = self._normed(block, self._heads(x, block.q_proj, block.k_proj, block.v_proj), rotary)
+            if has_summaries:  # No chunk ends here, but the cache keeps these keys for the step in which one does.
+                view.chunks(block.index, OPEN_CHUNK, text.key, text.value)
+        return AttentionInputs(block, block.arithmetic.unrounded(normed), text, summaries, rotary, context, state)
 
-    def text_and_summaries(
+    def attend(
+        self, inputs: AttentionInputs, visibility: Visibility | None = None, with_lse: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """Over the text that `visibility` shows, or else all earlier text: [rows, H, d], and the log-sum-exp."""
+        text, context, state, view = inputs.text, inputs.context, inputs.state, inputs.context.view
+        is_plain = visibility is None and view.is_one_document and not with_lse
+        if is_plain and has_vendor_kernel(text, context.backend, context.deterministic):
+            return attend_causally(*text, self.scale), None
+        visibility = visibility or dense_visibility(view)
+        out, lse = view.attend_over_text(inputs.block.index, text, visibility, inputs.options, state.attended)
+        if context.recompute and out.requires_grad:
+            # One more tensor per layer spares recompute the layer's costliest step and its traffic.
+            state.attended = Attended(out.detach(), lse)
+        return out, lse if with_lse else None
+
+    def teacher(self, inputs: AttentionInputs, rows: Subset) -> tuple[Tensor, Tensor]:
+        """These rows' queries and all the keys that they may read, in the heads of all tensor-parallel ranks."""
+        (key,) = inputs.context.view.reach(ALL_TEXT).fetch(inputs.text.key)
+        return inputs.block.tp.gather(inputs.text.query[rows.on_device], 1), inputs.block.tp.gather(key, 1)
+
+    def _text_and_summaries(
         self, block: Any, x: Operand, n_text: int, rotary: Rotary, mix_coeff: float | None
     ) -> tuple[Heads, Heads, Tensor]:
         """The heads of the first `n_text` rows and of the summary rows after them, and the latter's unrotated keys."""
@@ -52,10 +91,6 @@ class GroupedQuery:
             query, key, value = query.lerp(block.q_norm(q), mix), key.lerp(block.k_norm(k), mix), value.lerp(v, mix)
         angles = rotary.angles(self.config.chunk_size)
         return text, Heads(rotate(query, angles), rotate(key, angles), value), key
-
-    def output(self, block: Any, heads: Tensor, backend: str) -> Tensor:
-        """[rows, H, d] -> [rows, E]"""
-        return block.o_proj(block.arithmetic.operand(heads.flatten(1), backend))
 
     def _heads(self, x: Operand, *projections: nn.Module) -> Heads:
         return Heads(*(split_heads(projection(x), self.config.head_dim) for projection in projections))

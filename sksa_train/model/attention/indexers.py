@@ -5,6 +5,7 @@ rank has them whole.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ class IndexerInputs(NamedTuple):
     summary_values: Tensor | None  # None in a decoding step that ends no chunk
     summary_output: Tensor | None  # [summary rows, H, d]: the summaries' attention, before `o_proj`
     in_chunks: Callable[..., Sequence[Tensor]]  # from tensors [text rows, ...] to [summary rows, C, ...]
+    query_latent: Tensor | None  # [text rows, r], in an MLA model that has one
 
 
 def _matrix(n_in: int, n_out: int, rows: str, reads_input: bool = True, bias: bool = False) -> nn.Module:
@@ -142,25 +144,28 @@ class SummaryIndexer(IndexerModule):
 
 
 class TokenIndexer(IndexerModule):
-    """DSA's has one key per token. Without MLA there is no query latent to borrow, so it has its own."""
+    """DSA's has one key per token. It borrows MLA's query latent, and in any other model has one of its own."""
 
     section, stored_as = "dsa", "indexer"
     settings: DsaConfig
 
     def add_weights(self) -> None:
-        settings, hidden = self.settings, self.config.hidden_size
-        self.wq_a = _matrix(hidden, settings.query_rank, "queries")
-        self.q_norm = RMSNorm(settings.query_rank, self.config.rms_norm_eps)
-        self.wq_b = _matrix(settings.query_rank, settings.heads * settings.head_dim, "queries", False)
+        settings, hidden, mla = self.settings, self.config.hidden_size, self.config.mla
+        if not (rank := mla.query_rank if mla else 0):
+            rank = settings.query_rank
+            self.wq_a = _matrix(hidden, rank, "queries")
+            self.q_norm = RMSNorm(rank, self.config.rms_norm_eps)
+        self.wq_b = _matrix(rank, settings.heads * settings.head_dim, "queries", False)
         self.wk = _matrix(hidden, settings.head_dim, "text")
         self.k_norm = declare(nn.LayerNorm(settings.head_dim, eps=1e-6), weight=GAIN, bias=BIAS)
         self.weights_proj = _matrix(hidden, settings.heads, "queries")
 
     def forward(self, inputs: IndexerInputs, rotary: Rotary, rows: Subset) -> Indexer:
-        settings, x = self.settings, inputs.text[rows.on_device]
-        query = split_heads(self.wq_b(self.q_norm(self.wq_a(x))), settings.head_dim)
-        key = self.k_norm(self.wk(inputs.text))[:, None]
+        settings, x, borrowed = self.settings, inputs.text[rows.on_device], inputs.query_latent
+        latent = self.q_norm(self.wq_a(x)) if borrowed is None else borrowed[rows.on_device]
+        query, key = split_heads(self.wq_b(latent), settings.head_dim), self.k_norm(self.wk(inputs.text))[:, None]
         weight = self._head_weights(self.weights_proj(x))
-        query = rotate(query, rotary.index_angles(settings.rope_dim, 1, rows), settings.rope_interleaved)
-        key = rotate(key, rotary.index_angles(settings.rope_dim, 1, ALL_ROWS), settings.rope_interleaved)
-        return Indexer(query, key[:, 0], weight)
+        # The stock architectures give their indexers YaRN's attention factor too.
+        angles = partial(rotary.index_angles, settings.rope_dim, 1, scaled=borrowed is not None)
+        query = rotate(query, angles(rows), settings.rope_interleaved)
+        return Indexer(query, rotate(key, angles(ALL_ROWS), settings.rope_interleaved)[:, 0], weight)

@@ -66,7 +66,7 @@ class LayerSpec(NamedTuple):
 
     def stored(self, config: "ModelConfig", tp: int = 1) -> dict[KeyArray, ItemShapes]:
         """All that a decode cache holds for this layer, on one of `tp` tensor-parallel ranks."""
-        indexer, key_and_value = KINDS[self.kind].indexer, ((config.num_key_value_heads // tp, config.head_dim),) * 2
+        indexer, key_and_value = KINDS[self.kind].indexer, config.key_and_value(tp)
         of_indexer = indexer.stored(config) if indexer and self.indexer else {}
         open_chunk = {OPEN_CHUNK: key_and_value} if config.has_summaries else {}
         return self.pattern.stored(key_and_value) | of_indexer | open_chunk

@@ -38,9 +38,9 @@ class Rotary(NamedTuple):
         """For attention heads. A layer without RoPE has none."""
         return self._angles(self.rope.width(self.head_dim) if self.rope else 0, unit, scaled=True)
 
-    def index_angles(self, width: int, unit: int, rows: Subset) -> Angles | None:
-        """For `width` dimensions of an indexer's heads, in some of the items. They get no attention factor."""
-        angles = self._angles(width, unit, scaled=False)
+    def index_angles(self, width: int, unit: int, rows: Subset, scaled: bool = False) -> Angles | None:
+        """For `width` dimensions of an indexer's heads, in some of the items. If `scaled`, by the attention factor."""
+        angles = self._angles(width, unit, scaled)
         return angles and Angles(*(x[rows.on_device] for x in angles))
 
     def _angles(self, width: int, unit: int, scaled: bool) -> Angles | None:

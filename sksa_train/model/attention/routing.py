@@ -15,7 +15,6 @@ from sksa_train.model.attention.patterns.pattern import AttentionInputs
 from sksa_train.model.attention.patterns.routed import candidates_for, has_choice
 from sksa_train.model.attention.route_quality import count_ties, route_quality
 from sksa_train.model.context import SharedRoutes
-from sksa_train.model.sequence.streams import ALL_TEXT
 from sksa_train.model.sequence.view import ALL_ROWS, NO_ROWS, Subset
 from sksa_train.ops.plan.gathering import exact
 from sksa_train.ops.precomputed import LossWithGradients
@@ -81,7 +80,9 @@ class Routing:
         """`lse` [text rows, H] is that of the layer's attention, if it is known."""
         context, state, tp, indexer = self.inputs.context, self.inputs.state, self.inputs.block.tp, self.shared.indexer
         if self.queried is not (taught := kl_rows(context)) and indexer:
-            indexer = Indexer(indexer.query[taught.on_device], indexer.key, indexer.weight[taught.on_device])
+            # Recompute must save the same tensors, and a layer that reuses routes then has no indexer to take rows of.
+            with torch.set_grad_enabled(self.module is not None and torch.is_grad_enabled()):
+                indexer = Indexer(indexer.query[taught.on_device], indexer.key, indexer.weight[taught.on_device])
         if state.kl is None:
             assert indexer is not None
             state.kl = kl_with_gradients(self._teacher(lse, taught), indexer, self.settings, context, state.routes, tp)
@@ -104,11 +105,10 @@ class Routing:
             total.add_(gradient)
         return kl._replace(gradients=())
 
+    @torch.no_grad()
     def _teacher(self, lse: Tensor | None, rows: Subset) -> Teacher:
         """These rows' attention in all heads, also those of other tensor-parallel ranks."""
-        text, tp = self.inputs.text, self.inputs.block.tp
-        (key,) = self.inputs.context.view.reach(ALL_TEXT).fetch(text.key.detach())
-        query, key = (tp.gather(x, 1) for x in (text.query.detach()[rows.on_device], key))
+        (query, key), tp = self.inputs.block.projection.teacher(self.inputs, rows), self.inputs.block.tp
         lse = None if lse is None else tp.gather(lse[rows.on_device], 1)
         return Teacher(query, key, lse, self.inputs.options.scale, self.settings.teacher_pooling)
 
@@ -117,4 +117,6 @@ def _detached(inputs: AttentionInputs) -> IndexerInputs:
     view, x, summaries = inputs.context.view, inputs.x.detach(), inputs.summaries
     values, output = (summaries.heads.value.detach(), summaries.output.detach()) if summaries else (None, None)
     in_chunks = partial(view.chunks, inputs.block.index, INDEXER_OPEN_CHUNK)
-    return IndexerInputs(x[: view.n_text], x[view.n_text :], inputs.text.value.detach(), values, output, in_chunks)
+    latent = inputs.latents.for_queries.detach() if inputs.block.config.has_query_latent else None
+    text_values = inputs.text.value.detach()
+    return IndexerInputs(x[: view.n_text], x[view.n_text :], text_values, values, output, in_chunks, latent)

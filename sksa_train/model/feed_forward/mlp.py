@@ -10,11 +10,11 @@ from sksa_train.model.roles import amend
 
 
 class MLP(nn.Module):
-    def __init__(self, config: ModelConfig, factory: Factory) -> None:
+    def __init__(self, config: ModelConfig, factory: Factory, width: int = 0) -> None:
         super().__init__()
         self.tp, self.arithmetic = factory.tp, factory.arithmetic
         self.gated = self.arithmetic.swiglu if config.hidden_act == "silu" else self.arithmetic.geglu
-        hidden, width, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        hidden, width, bias = config.hidden_size, width or config.intermediate_size, config.mlp_bias
         self.gate_proj, self.up_proj = (amend(factory.column(hidden, width, bias), reads_input=True) for _ in range(2))
         self.down_proj = factory.row(width, hidden, bias)
 

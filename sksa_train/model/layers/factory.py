@@ -45,6 +45,14 @@ class Projection(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
+class Matrix(nn.Module):
+    """It is never called or quantised: the module that holds it multiplies by parts of its weight."""
+
+    def __init__(self, n_in: int, n_out: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(n_out, n_in))
+
+
 class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
         """Values are filled in later, from a source or as this role says."""
@@ -70,6 +78,14 @@ class Factory:
         """Its input, an `Operand`, is split, and every rank gets the whole output."""
         return declare(self.new_row(n_in, n_out, bias), weight=Role("matrix", split_dim=1, quantized=True), bias=BIAS)
 
+    def whole(self, n_in: int, n_out: int, bias: bool = False) -> nn.Module:
+        """Every rank has all of it. Its input is an `Operand`."""
+        return declare(self.new_whole(n_in, n_out, bias), weight=Role("matrix", quantized=True), bias=BIAS)
+
+    def matrix(self, n_in: int, n_out: int) -> nn.Module:
+        """A `Matrix` whose outputs are split."""
+        return declare(Matrix(n_in, n_out // self.tp.size), weight=Role("matrix", split_dim=0))
+
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
         """Its `weight` holds this rank's rows. The last ranks' are padded to the same number."""
         return declare(self.new_embedding(vocab_size, width), weight=TABLE)
@@ -84,6 +100,9 @@ class Factory:
         return (Projection if quantized else Linear)(n_in, n_out, bias)
 
     def new_row(self, n_in: int, n_out: int, bias: bool) -> nn.Module:
+        return Projection(n_in, n_out, bias)
+
+    def new_whole(self, n_in: int, n_out: int, bias: bool) -> nn.Module:
         return Projection(n_in, n_out, bias)
 
     def new_embedding(self, vocab_size: int, width: int) -> nn.Module:

@@ -1,8 +1,7 @@
 """The layers of a W8A8 model: projections and experts multiply in int8, and all else stays in floating point."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from sksa_train.model.context import LayerState
 from sksa_train.model.layers.arithmetic import Arithmetic, Operand
 from sksa_train.model.layers.factory import Factory, Linear
-from sksa_train.model.roles import Role, declare
+from sksa_train.model.roles import KeepsDtypes, Role, declare
 from sksa_train.ops.int8.function import Int8Kernels, Rounded, int8_kernels_for
 
 _SCALE = Role("scale", "ones")
@@ -34,19 +33,7 @@ def _weight_and_scale(*shape: int) -> tuple[nn.Parameter, nn.Parameter]:
     return nn.Parameter(weight, requires_grad=False), nn.Parameter(scale, requires_grad=False)
 
 
-class _Int8Module(nn.Module):
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to`, `half` and their like move weights and scales, but cast only the bias."""
-        stored = {id(parameter) for name, parameter in self.named_parameters() if name != "bias"}
-
-        def keeping_dtype(x: Tensor) -> Tensor:
-            changed = fn(x)
-            return x.to(changed.device) if id(x) in stored and changed.dtype != x.dtype else changed
-
-        return super()._apply(keeping_dtype, recurse)
-
-
-class Int8Linear(_Int8Module):
+class Int8Linear(KeepsDtypes):
     def __init__(self, n_in: int, n_out: int, bias: bool) -> None:
         super().__init__()
         self.weight, self.weight_scale = _weight_and_scale(n_out, n_in)
@@ -58,7 +45,7 @@ class Int8Linear(_Int8Module):
         return x.kernels.product(x.rounded, (self.weight, self.weight_scale), self.bias, x.dtype)
 
 
-class Int8Experts(_Int8Module):
+class Int8Experts(KeepsDtypes):
     def __init__(self, count: int, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
         self.gate_up_proj, self.gate_up_proj_scale = _weight_and_scale(count, 2, intermediate_size, hidden_size)
@@ -117,6 +104,9 @@ class Int8Factory(Factory):
         return (Int8Linear if quantized else Linear)(n_in, n_out, bias)
 
     def new_row(self, n_in: int, n_out: int, bias: bool) -> nn.Module:
+        return Int8Linear(n_in, n_out, bias)
+
+    def new_whole(self, n_in: int, n_out: int, bias: bool) -> nn.Module:
         return Int8Linear(n_in, n_out, bias)
 
     def new_experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:

@@ -16,7 +16,7 @@ from sksa_train.model.sequence.streams import ALL_TEXT, TEXT, KeyArray, Segments
 from sksa_train.ops.attention.function import Attended, Exchange, SharedPlan, attend
 from sksa_train.ops.select.function import select_routes
 from sksa_train.ops.step.function import step_attention
-from sksa_train.ops.step.pages import Keys
+from sksa_train.ops.step.pages import Keys, Values
 from sksa_train.ops.visibility import Candidates, Indexer, Visibility
 
 # One integer per row. It is a NumPy array, or a tensor in a view that plans on the device, so formulas on it keep to
@@ -59,7 +59,11 @@ class Reach:
 
     def fetch(self, *produced: Tensor) -> tuple[Tensor, ...]:
         """From the items that this view's rows produce to those that they read. Differentiable."""
-        return produced
+        return self.start(*produced)()
+
+    def start(self, *produced: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+        """The same in two steps, between which other work can be done, in backward too."""
+        return lambda: produced
 
 
 class View:
@@ -70,6 +74,8 @@ class View:
 
     is_step = False  # True where a decode cache continues each sequence by one token.
     is_mid_chunk = False  # True where a decode cache continues and no chunk ends, so there are no summary rows.
+    # With a cache, how many of these rows read each key that it holds; 0 where `fetch` gives no tensors.
+    rows_per_stored_key: float | None = None
 
     def __init__(
         self,
@@ -190,6 +196,16 @@ class View:
         """Attention over keys that have been fetched."""
         return attend(query, key, value, visibility, **options._asdict()).out
 
+    def fetch_text(self, layer: int, *produced: Tensor) -> Callable[[], Sequence[Any]]:
+        """Start fetching all the text that these rows may read. The result waits for it."""
+        return self.reach(ALL_TEXT).start(*produced)
+
+    def attend_to_text(
+        self, query: Tensor, key: Any, value: Any, visibility: Visibility, options: OperatorOptions
+    ) -> Attended:
+        """Attention over what that has fetched."""
+        return attend(query, key, value, visibility, **options._asdict())
+
     def attend_over_text(
         self,
         layer: int,
@@ -198,7 +214,7 @@ class View:
         options: OperatorOptions,
         known: Attended | None,
     ) -> Attended:
-        """Attention over all text, given these rows' queries, keys and values. `known` is an earlier result."""
+        """Both, from these rows' queries, keys and values, a group of heads at a time. `known` is an earlier result."""
         query, key, value = text
         exchange = self.reach(ALL_TEXT).exchange
         return attend(query, key, value, visibility, exchange=exchange, known=known, **options._asdict())
@@ -207,6 +223,8 @@ class View:
 class ContinuingView(View):
     """More tokens of sequences whose earlier keys are stored. Its `fetch` adds to the store."""
 
+    rows_per_stored_key: float | None = 0
+
     def chunks(self, layer: int, array: KeyArray, *text: Tensor) -> Sequence[Tensor]:
         if self.is_mid_chunk:
             self.fetch(layer, array, text)
@@ -214,7 +232,7 @@ class ContinuingView(View):
         return self.groups(layer, array, self.chunk_size, *text)
 
     def attend_in_step(
-        self, query: Tensor, key: Keys, value: Keys, visibility: Visibility, options: OperatorOptions
+        self, query: Tensor, key: Keys, value: Values, visibility: Visibility, options: OperatorOptions
     ) -> Tensor:
         """For rows that are each the one new token of a sequence."""
 
@@ -231,6 +249,15 @@ class ContinuingView(View):
         options: OperatorOptions,
         known: Attended | None,
     ) -> Attended:
-        key, value = self.fetch(layer, TEXT, text[1:])
-        out = self.attend(text[0], key, value, visibility, options)
+        key, value = self.fetch_text(layer, *text[1:])()
+        return self.attend_to_text(text[0], key, value, visibility, options)
+
+    def fetch_text(self, layer: int, *produced: Tensor) -> Callable[[], Sequence[Any]]:
+        fetched = self.fetch(layer, TEXT, produced)
+        return lambda: fetched
+
+    def attend_to_text(
+        self, query: Tensor, key: Any, value: Any, visibility: Visibility, options: OperatorOptions
+    ) -> Attended:
+        out = self.attend(query, key, value, visibility, options)
         return Attended(out, out.new_empty(0))  # Only training reads the log-sum-exp.

@@ -63,7 +63,7 @@ def _for_flash(x: Tensor, width: int) -> Tensor:
 
 
 def causal_runs(visibility: Visibility) -> list[CausalRun]:
-    spans, span_bias, selection = visibility
+    spans, span_bias, selection, _ = visibility
     if spans.shape[1] != 1 or span_bias is not None or len(spans) < _LEAST_ROWS:
         return []
     lo, hi = spans[:, 0].numpy().T

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from sksa_train.ops.latent.shapes import is_latent
 from sksa_train.ops.runtime.backend import is_repeatable, kernels_for
-from sksa_train.ops.visibility import Visibility
+from sksa_train.ops.visibility import Value, Visibility
 
 # Keys held elsewhere arrive in this many groups of heads, each while the last is computed.
 _HEAD_GROUPS = 4
@@ -40,7 +41,7 @@ class SharedPlan:
 def attend(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
+    value: Value,
     visibility: Visibility,
     scale: float,
     backend: str = "auto",
@@ -54,7 +55,8 @@ def attend(
     With an `exchange`, `visibility` refers to the fetched keys, which backward fetches again
     instead of keeping. `known` is this call's earlier result, so that recompute can skip the work.
     """
-    plan = _planner(visibility, backend, deterministic, query)
+    assert exchange is None or isinstance(value, Tensor)
+    plan = _planner(visibility, backend, deterministic, query, value)
     return Attended(*_Attention.apply(query, key, value, plan, scale, exchange, known, shared_plan or SharedPlan()))
 
 
@@ -67,9 +69,12 @@ def log_sum_exp(
     return plan(query, key).forward(query, key, None, scale)[1] if len(query) and len(key) else _sees_nothing(query)
 
 
-def _planner(visibility: Visibility, backend: str, deterministic: bool, like: Tensor) -> Callable[..., Any]:
+def _planner(
+    visibility: Visibility, backend: str, deterministic: bool, like: Tensor, value: Value | None = None
+) -> Callable[..., Any]:
     """From a query and a key to the backend's plan, which then serves every group of heads."""
-    attention, deterministic = kernels_for(backend, like).attention, is_repeatable(deterministic)
+    kernels, deterministic = kernels_for(backend, like), is_repeatable(deterministic)
+    attention = kernels.latent_attention if is_latent(like, value) else kernels.attention
     return lambda query, key: attention(visibility, query, key, deterministic)
 
 
@@ -80,25 +85,28 @@ def _sees_nothing(query: Tensor) -> Tensor:
 def has_vendor_kernel(inputs: tuple[Tensor, ...], backend: str, deterministic: bool) -> bool:
     """Whether `attend_causally` runs these in linear memory, and repeatably if that is asked for."""
     query, _, value = inputs
-    if value.shape[2] != query.shape[2]:
-        return False
     if query.is_cpu:
         return backend != "triton"
     adds_atomically = any(x.requires_grad for x in inputs)
-    supported = query.is_cuda and query.element_size() == 2 and query.shape[2] % 8 == 0
+    supported = query.is_cuda and query.element_size() == 2 and max(query.shape[2], value.shape[2]) % 8 == 0
     return backend == "auto" and supported and not (is_repeatable(deterministic) and adds_atomically)
 
 
 def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """One whole document, densely, on the vendor's kernels (cuDNN or flash)."""
-    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
+    """One whole document, densely, on the vendor's kernels (cuDNN or flash).
+
+    Flash attention takes one head size, so narrower heads are padded with zeros, which change no product.
+    """
+    width = max(query.shape[2], value.shape[2])
+    padded = (x if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])) for x in (query, key, value))
+    q, k, v = (x.transpose(0, 1)[None] for x in padded)
     out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-    return out[0].transpose(0, 1)
+    return out[0, ..., : value.shape[2]].transpose(0, 1)
 
 
 def _head_groups(
-    query: Tensor, key: Tensor, value: Tensor, exchange: Exchange | None
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    query: Tensor, key: Tensor, value: Any, exchange: Exchange | None
+) -> Iterator[tuple[slice, Tensor, Value]]:
     """Query heads with their keys and values, the next group already under way."""
     if exchange is None:
         yield slice(None), key, value
@@ -116,7 +124,7 @@ def _head_groups(
         yield slice(group * heads, (group + 1) * heads), wait_key(), wait_value()
 
 
-def _join_heads(parts: list[Tensor]) -> Tensor:
+def join_heads(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
@@ -126,7 +134,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any,
         query: Tensor,
         key: Tensor,
-        value: Tensor,
+        value: Value,
         plan: Callable[..., Any],
         scale: float,
         exchange: Exchange | None,
@@ -142,13 +150,14 @@ class _Attention(torch.autograd.Function):
                     shared.planned = shared.planned or plan(q, k)
                     out, lse = shared.planned.forward(q, k, v, scale)
                 else:
-                    out, lse = q.new_zeros(*q.shape[:2], v.shape[2]), _sees_nothing(q)
+                    out, lse = q.new_zeros(*q.shape[:2], v if isinstance(v, int) else v.shape[2]), _sees_nothing(q)
                 outs.append(out)
                 lses.append(lse)
-            out, lse = _join_heads(outs), _join_heads(lses)
+            out, lse = join_heads(outs), join_heads(lses)
         else:
             out, lse = known.out.detach(), known.lse.detach()
-        ctx.save_for_backward(query, key, value, out, lse)
+        ctx.value_width = value if isinstance(value, int) else None
+        ctx.save_for_backward(query, key, None if isinstance(value, int) else value, out, lse)
         ctx.mark_non_differentiable(lse)
         return out, lse
 
@@ -161,14 +170,14 @@ class _Attention(torch.autograd.Function):
         dqs: list[Tensor] = []
         dkvs: list[Tensor] = []
         returning: list[Callable[[], Tensor]] = []
-        for heads, k, v in _head_groups(query, key, value, exchange):
+        for heads, k, v in _head_groups(query, key, ctx.value_width or value, exchange):
             q = query[:, heads]
             if len(q) and len(k):
                 planned = planned or ctx.plan(q, k)
                 results = (x[:, heads] for x in (out, lse, grad))
                 dq, *dkv = planned.backward(q, k, v, *results, ctx.scale)
             else:
-                dq, *dkv = map(torch.zeros_like, (q, k, v))
+                dq, *dkv = (torch.zeros_like(x) for x in (q, k, v) if isinstance(x, Tensor))
             dqs.append(dq)
             if exchange is None:
                 dkvs += dkv
@@ -176,4 +185,5 @@ class _Attention(torch.autograd.Function):
                 dkvs += [wait() for wait in returning]
                 returning = [exchange.start_return(x) for x in dkv]
         dkvs += [wait() for wait in returning]
-        return _join_heads(dqs), _join_heads(dkvs[::2]), _join_heads(dkvs[1::2]), *[None] * 5
+        d_value = None if value is None else join_heads(dkvs[1::2])
+        return join_heads(dqs), join_heads(dkvs[::2]), d_value, *[None] * 5

@@ -10,7 +10,7 @@ from sksa_train.ops.matmul import bmm
 from sksa_train.ops.plan.gathering import exact, gather, slot_mask
 from sksa_train.ops.plan.tiles import ceil_div, few_sizes, tile_batches, tile_hull, tiled
 from sksa_train.ops.plan.twin import cheapest_tile, selected_unions
-from sksa_train.ops.visibility import Visibility
+from sksa_train.ops.visibility import Value, Visibility
 
 # Logits, or elements of gathered keys, per batch: enough to share among threads, few enough to stay in cache.
 _BATCH_ELEMENTS = 2**19
@@ -80,10 +80,11 @@ class TorchAttention:
         return logits
 
     @torch.autocast("cpu", enabled=False)
-    def forward(self, query: Tensor, key: Tensor, value: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-        out = query.new_empty(*query.shape[:2], 0 if value is None else value.shape[2])
+    def forward(self, query: Tensor, key: Tensor, value: Value | None, scale: float) -> tuple[Tensor, Tensor]:
+        apart = value if isinstance(value, Tensor) else None
+        out = query.new_empty(*query.shape[:2], value.shape[2] if isinstance(value, Tensor) else value or 0)
         lse = query.new_empty(query.shape[:2], dtype=self.dtype)
-        keys, values = key.flatten(0, 1), None if value is None else value.flatten(0, 1)
+        keys, values = key.flatten(0, 1), None if apart is None else apart.flatten(0, 1)
         width = max(key.shape[2], out.shape[2])
         # The flash operator keeps its own blocks in cache, so it takes larger batches.
         for part, rows, mask in self._batches(4 * self.budget):
@@ -92,28 +93,37 @@ class TorchAttention:
             by_row = mask.expand(-1, -1, -1, self.group, -1).flatten(2, 3)
             tile_out, tile_lse = flash(q, k, v, attn_mask=by_row, scale=scale)
             self._unfold(tile_lse, lse, part)
-            if values is not None:
+            if value is not None:
                 self._unfold(tile_out[..., : out.shape[2]], out, part)
         out[self.is_idle], lse[self.is_idle] = 0, -torch.inf
         for run in self.runs:
-            run.forward(query, key, value, out, lse, scale)
+            run.forward(query, key, apart, out, lse, scale)
         return out, lse
 
     @torch.autocast("cpu", enabled=False)
     def backward(
-        self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, grad: Tensor, scale: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        dq = query.new_zeros(query.shape)
-        dk, dv = (x.new_zeros(x.shape, dtype=self.dtype) for x in (key, value))
-        keys, values, is_busy = key.flatten(0, 1), value.flatten(0, 1), ~self.is_idle[:, None, None]
-        is_busy = is_busy.expand(-1, query.shape[1], -1)
+        self, query: Tensor, key: Tensor, value: Value, out: Tensor, lse: Tensor, grad: Tensor, scale: float
+    ) -> tuple[Tensor, ...]:
+        """Of the query, the key, and the value unless that lies in the key."""
+        dq, dk, width = query.new_zeros(query.shape), key.new_zeros(key.shape, dtype=self.dtype), out.shape[2]
+        apart = value if isinstance(value, Tensor) else None
+        dv = dk[..., :width] if apart is None else apart.new_zeros(apart.shape, dtype=self.dtype)
+        keys, values = key.flatten(0, 1), None if apart is None else apart.flatten(0, 1)
+        is_busy = ~self.is_idle[:, None, None].expand(-1, query.shape[1], -1)
         for part, rows, mask in self._batches(self.budget):
             q, k = self._fold(query, part) * scale, gather(keys, rows)
             g, weights = self._fold(grad, part) * self._fold(is_busy, part), self._logits(q, k, mask).softmax(-1)
-            d_logits = torch._softmax_backward_data(bmm(g, gather(values, rows).mT), weights, -1, self.dtype)
+            # Padded, the output's gradient meets whole keys, and one product serves the key and its value.
+            g, v = (as_wide(g, k.shape[-1]), k) if values is None else (g, gather(values, rows))
+            d_logits = torch._softmax_backward_data(bmm(g, v.mT), weights, -1, self.dtype)
             self._unfold(bmm(d_logits, k).mul_(scale), dq, part)
+            if values is None:
+                d_logits, q = torch.cat([d_logits, weights], 2), torch.cat([q, g], 2)
+            else:
+                dv.flatten(0, 1).index_add_(0, rows.flatten(), bmm(weights.mT, g).flatten(0, 2))
             dk.flatten(0, 1).index_add_(0, rows.flatten(), bmm(d_logits.mT, q).flatten(0, 2))
-            dv.flatten(0, 1).index_add_(0, rows.flatten(), bmm(weights.mT, g).flatten(0, 2))
         for run in self.runs:
-            run.backward((query, key, value, out, lse, grad), (dq, dk, dv), scale)
-        return dq, dk.to(key.dtype), dv.to(value.dtype)
+            run.backward(
+                (query, key, key[..., :width] if apart is None else apart, out, lse, grad), (dq, dk, dv), scale
+            )
+        return dq, dk.to(key.dtype), *(() if apart is None else [dv.to(apart.dtype)])

@@ -1,5 +1,7 @@
 """The indexer's KL and gradients on the Triton kernels, one slab of rows at a time."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,8 @@ from sksa_train.ops.kl.kernels import (
     sum_partials_kernel,
     teacher_kernel,
 )
+from sksa_train.ops.latent.launcher import LatentAttention, latent_targets
+from sksa_train.ops.latent.shapes import is_latent
 from sksa_train.ops.plan.launcher import Slab, candidate_offsets, planned_slabs, route_slots
 from sksa_train.ops.plan.tiles import ceil_div
 from sksa_train.ops.runtime.launch import launch, programs_per_tile
@@ -27,7 +31,8 @@ def _own_lse(teacher: Teacher, candidates: Candidates, routes: Tensor | None, de
     else:
         visibility = Visibility(spans[:, :0], selection=Selection(routes, candidates))
     query, key = teacher.query, teacher.key
-    return TritonAttention(visibility, query, key, deterministic).forward(query, key, None, teacher.scale)[1]
+    attention = LatentAttention if is_latent(key) else TritonAttention
+    return attention(visibility, query, key, deterministic).forward(query, key, None, teacher.scale)[1]
 
 
 def _pooled_teacher(teacher: Teacher, slab: Slab, block_size: int, settings: Settings) -> Tensor:
@@ -94,11 +99,11 @@ def _query_gradients(indexer: Indexer, slab: Slab, d_scores: Tensor, settings: S
 def _add_key_gradient(indexer: Indexer, slab: Slab, d_scores: Tensor, d_key: Tensor, settings: Settings) -> None:
     query, (n_tiles, capacity), (n_blocks, dim) = indexer.query[slab.rows], slab.blocks.shape, d_key.shape
     weighted = (query * indexer.weight[slab.rows, :, None]).to(query.dtype)
-    partial = d_key.new_empty(n_tiles, capacity, dim)
+    by_tile = d_key.new_empty(n_tiles, capacity, dim)
     launch(
         index_dk_kernel,
         (programs_per_tile(n_tiles, capacity // settings.columns), n_tiles),
-        *(query, indexer.key, weighted, slab.blocks, slab.counts, d_scores, partial, len(query), capacity),
+        *(query, indexer.key, weighted, slab.blocks, slab.counts, d_scores, by_tile, len(query), capacity),
         **index_shapes(indexer),
         **settings.options,
     )
@@ -106,7 +111,7 @@ def _add_key_gradient(indexer: Indexer, slab: Slab, d_scores: Tensor, d_key: Ten
     launch(
         sum_partials_kernel,
         (ceil_div(n_blocks, 32),),
-        *(partial, slab.starts, slab.lengths, slab.places, d_key, n_blocks, n_tiles, width, capacity),
+        *(by_tile, slab.starts, slab.lengths, slab.places, d_key, n_blocks, n_tiles, width, capacity),
         DIM=dim,
         PADDED=padded_dim(dim),
         ROWS=32,
@@ -121,10 +126,10 @@ def kl_and_gradients(
     indexer = prepared(indexer)
     (n_rows, heads, dim), n_blocks = indexer.query.shape, len(indexer.key)
     variant = (teacher.query.shape[1] // teacher.key.shape[1], heads, candidates.block_size)
-    for_teacher, for_scores, for_dq, for_dk = (
-        settings_for(name, teacher.query, indexer.query, variant=variant, deterministic=deterministic)
-        for name in ("teacher", "index_scores", "index_dq", "index_dk")
-    )
+    # A latent teacher has tiles of its own, so its width does not narrow the indexer's.
+    operands = (indexer.query,) if is_latent(teacher.key) else (teacher.query, indexer.query)
+    settings = partial(settings_for, variant=variant, deterministic=deterministic)
+    for_scores, for_dq, for_dk = (settings(name, *operands) for name in ("index_scores", "index_dq", "index_dk"))
     tile = for_scores.rows
     losses = indexer.weight.new_empty(n_rows)
     d_query, d_weight = torch.empty_like(indexer.query), torch.empty_like(indexer.weight)
@@ -133,11 +138,12 @@ def kl_and_gradients(
 
     per_row = max(1024, heads * dim, 0 if routes is None else routes.shape[1])
     for slab in planned_slabs(candidates, routes, tile, n_blocks, max(tile, dim), tile * per_row):
-        d_scores = _row_kl(
-            _pooled_teacher(teacher, slab, candidates.block_size, for_teacher),
-            index_scores(indexer, slab, for_scores),
-            *(slab, ranges, losses, indexer.query.dtype),
-        )
+        if is_latent(teacher.key):
+            targets = latent_targets(teacher, slab, candidates, ranges[0], deterministic)
+        else:
+            targets = _pooled_teacher(teacher, slab, candidates.block_size, settings("teacher", *operands))
+        d_scores = _row_kl(targets, index_scores(indexer, slab, for_scores), slab, ranges, losses, indexer.query.dtype)
+        del targets
         d_query[slab.rows], d_weight[slab.rows] = _query_gradients(indexer, slab, d_scores, for_dq)
         _add_key_gradient(indexer, slab, d_scores, d_key, for_dk)
         del d_scores  # before the next slab's buffers

@@ -18,6 +18,7 @@ Backend = Literal["auto", "triton", "torch"]
 
 class Kernels(NamedTuple):
     attention: Callable[..., Any]  # a class: planned once, then run on each group of heads
+    latent_attention: Callable[..., Any]  # the same for one wide key
     select_blocks: Callable[..., Tensor]
     kl_and_gradients: Callable[..., tuple[Tensor, ...]]
 
@@ -59,15 +60,16 @@ def kernels_for(backend: str, like: Tensor) -> Kernels:
 def _triton_kernels() -> Kernels:
     from sksa_train.ops.attention.launcher import TritonAttention
     from sksa_train.ops.kl.launcher import kl_and_gradients
+    from sksa_train.ops.latent.launcher import LatentAttention
     from sksa_train.ops.select.launcher import select_blocks
 
-    return Kernels(TritonAttention, select_blocks, kl_and_gradients)
+    return Kernels(TritonAttention, LatentAttention, select_blocks, kl_and_gradients)
 
 
 @cache
 def _twins(device: torch.device) -> Kernels:
     if device.type == "cpu":
-        return Kernels(TorchAttention, select_blocks, kl_and_gradients)
+        return Kernels(TorchAttention, TorchAttention, select_blocks, kl_and_gradients)
 
     # The twins are CPU code. For other devices they are a reference, reached by copying.
     def on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,7 +81,7 @@ def _twins(device: torch.device) -> Kernels:
 
     methods = {name: on_cpu(getattr(TorchAttention, name)) for name in ("__init__", "forward", "backward")}
     attention = type("CopiedAttention", (TorchAttention,), methods)
-    return Kernels(attention, on_cpu(select_blocks), on_cpu(kl_and_gradients))
+    return Kernels(attention, attention, on_cpu(select_blocks), on_cpu(kl_and_gradients))
 
 
 def moved(value: Any, device: torch.device) -> Any:

@@ -70,15 +70,18 @@ class Probes:
         else:  # all text; or a window of it, and ever fewer summaries, which here are the earliest keys
             start = (end - _WINDOW).clamp(min=0) * (n_spans > 1)
             spans = [(start, end), (start // _CHUNK**2 * (n_spans > 2), start // _CHUNK), (0 * end, start // _CHUNK**2)]
+        most_keys = (index.top_k + 1) * index.block_size if index else None
         bias = torch.zeros(n_spans, device=self.device) if biased else None
-        visibility = Visibility(torch.stack([torch.stack(x, 1) for x in spans[:n_spans]], 1), bias, selection)
+        visibility = Visibility(
+            torch.stack([torch.stack(x, 1) for x in spans[:n_spans]], 1), bias, selection, most_keys
+        )
         inputs = [x.requires_grad_() for x in self._heads(shape, n_keys)]
 
         @torch.enable_grad()
         def run() -> object:
-            query, key, value = inputs
-            out = attend(query, key, value, visibility, 0.1, "triton", False, OwnKeys() if in_groups else None).out
-            return torch.autograd.grad(out, inputs, query)
+            exchange = OwnKeys() if in_groups else None
+            out = attend(*shape.with_value(inputs), visibility, 0.1, "triton", False, exchange).out
+            return torch.autograd.grad(out, inputs, out)
 
         return run
 
@@ -88,7 +91,7 @@ class Probes:
     def kl(self, shape: HeadShape, index: IndexShape, sparse: bool) -> Callable[[], object]:
         indexer, candidates = self._indexer(index)
         routes = select_routes(indexer, candidates, index.top_k, index.sinks, "triton") if sparse else None
-        query, key, _ = self._heads(shape, self._length(index))
+        query, key, *_ = self._heads(shape, self._length(index))
         teacher = Teacher(query, key, torch.full(query.shape[:2], 10.0, device=self.device), 0.1, index.pooling)
         return partial(indexer_kl, teacher, indexer, candidates, routes, "triton")
 
@@ -102,7 +105,8 @@ class Probes:
 
     def _heads(self, shape: HeadShape, n_keys: int) -> list[Tensor]:
         sizes = [(self.n_rows, shape.heads), (n_keys, shape.kv_heads), (n_keys, shape.kv_heads)]
-        return [_normal(*x, shape.dim, seed=n, device=self.device).to(self.dtype) for n, x in enumerate(sizes)]
+        shapes = enumerate(zip(sizes, shape.widths, strict=False))
+        return [_normal(*x, width, seed=n, device=self.device).to(self.dtype) for n, (x, width) in shapes]
 
     def _indexer(self, index: IndexShape) -> tuple[Indexer, Candidates]:
         n_keys, size = self._length(index), index.block_size

@@ -1,7 +1,7 @@
 """Compare the Triton kernels, as compiled for this GPU, with their PyTorch twins on a small input."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from sksa_train.ops.experts.grouped import grouped_linear
 from sksa_train.ops.kl.function import indexer_kl
 from sksa_train.ops.runtime.backend import moved
 from sksa_train.ops.select.function import select_routes
-from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Visibility
+from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher, Value, Visibility
 
 # Of a result's norm: a few roundings of the dtype.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -28,6 +28,16 @@ class HeadShape(NamedTuple):
     heads: int
     kv_heads: int
     dim: int
+    value_dim: int = 0  # if it is not `dim`
+    value_in_key: bool = False  # as in MLA's absorbed form
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of the query, the key, and a value that lies apart from it."""
+        return (self.dim, self.dim, self.value_dim or self.dim)[: 3 - self.value_in_key]
+
+    def with_value(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Value]:
+        return inputs[0], inputs[1], self.value_dim if self.value_in_key else inputs[2]
 
 
 class IndexShape(NamedTuple):
@@ -74,19 +84,19 @@ class SelfCheck:
             lo = torch.arange(n_spans) * _SPAN + ((candidates.origin + candidates.counts) * index.block_size)[:, None]
         spans = torch.stack([lo, lo + _SPAN - _ROWS // 4], -1).int()
         visibility = Visibility(spans, torch.arange(n_spans) * 0.5 if biased else None, selection)
-        query, grad = (self._normal(_ROWS, shape.heads, shape.dim) for _ in range(2))
-        key, value = (self._normal(int(spans.max()) + 3, shape.kv_heads, shape.dim) for _ in range(2))
+        query, grad = (self._normal(_ROWS, shape.heads, width) for width in (shape.dim, shape.value_dim or shape.dim))
+        stored = [self._normal(int(spans.max()) + 3, shape.kv_heads, width) for width in shape.widths[1:]]
 
-        def run(backend: str, visibility: Visibility, grad: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
-            q, k, v = (x.detach().requires_grad_() for x in inputs)
+        def run(backend: str, visibility: Visibility, grad: Tensor, *given: Tensor) -> dict[str, Tensor]:
+            inputs, exchange = [x.detach().requires_grad_() for x in given], OwnKeys() if in_groups else None
             with torch.enable_grad():
-                exchange = OwnKeys() if in_groups else None
+                q, k, v = shape.with_value(inputs)
                 out, lse = attend(q, k, v, visibility, shape.dim**-0.5, backend, self.deterministic, exchange)
-                dq, dk, dv = torch.autograd.grad(out, (q, k, v), grad)
-            return {"output": out, "softmax sum": lse.exp(), "dQ": dq, "dK": dk, "dV": dv}
+                gradients = torch.autograd.grad(out, inputs, grad)
+            return {"output": out, "softmax sum": lse.exp()} | dict(zip(("dQ", "dK", "dV"), gradients, strict=False))
 
         name = f"attention ({shape}, {n_spans} spans, {index or 'no selection'})"
-        self._compare(name, run, (visibility,), (grad, query, key, value))
+        self._compare(name, run, (visibility,), (grad, query, *stored))
 
     def log_sum_exp(self, shape: HeadShape) -> None:
         """The teacher's own pass over all keys, for sampled rows."""

@@ -42,6 +42,10 @@ _WARP_GROUPS: _Table = {
     "index_dk": [(128, 128, 8, 3), (128, 64, 4, 3)],
     "int8_product": [(128, 256, 8, 3), (128, 128, 4, 4), (128, 128, 8, 4)],
     "int8_experts": [(128, 128, 8, 3), (64, 128, 4, 4), (128, 256, 8, 3)],
+    "latent_forward": [(64, 64, 8, 2), (64, 32, 8, 3), (32, 32, 4, 3)],
+    "latent_weights": [(128, 128, 8, 3), (128, 64, 4, 4)],
+    "latent_gradients": [(128, 64, 8, 3), (128, 64, 8, 2), (128, 32, 4, 3)],
+    "latent_teacher": [(64, 64, 4, 2), (64, 32, 4, 3)],
 }
 # Heads of up to 64 leave the registers for longer steps.
 _NARROW_BACKWARD: list[tuple[int, ...]] = [(128, 64, 8, 3), TWO_PASSES, (128, 32, 4, 3)]
@@ -63,6 +67,10 @@ _WARPS: _Table = {
     "index_dk": [(128, 64, 8, 2), (128, 128, 8, 2)],
     "int8_product": [(128, 128, 8, 3), (128, 256, 8, 3)],
     "int8_experts": [(128, 128, 8, 3), (64, 128, 4, 4)],
+    "latent_forward": [(32, 32, 8, 2), (16, 32, 4, 2)],
+    "latent_weights": [(64, 64, 4, 3)],
+    "latent_gradients": [(64, 32, 8, 3)],
+    "latent_teacher": [(32, 32, 4, 2), (16, 32, 4, 2)],
 }
 
 _assumed_arch = 90
@@ -88,6 +96,8 @@ def candidates(name: str, *operands: Tensor) -> list[Settings]:
     table = {9: _WARP_GROUPS, 10: _TENSOR_MEMORY}.get(architecture(operands[0].device) // 10, _WARPS)
     row_bytes = max(padded_dim(x.shape[-1]) * x.element_size() for x in operands)
     in_fp32 = any(x.element_size() == 4 for x in operands)  # no tensor cores then
+    if name.startswith("latent"):
+        return _for_latent(name, [Settings(*x) for x in (_WARPS if in_fp32 else table)[name]], *operands)
     if table is _WARP_GROUPS and row_bytes <= 128:
         table = table | dict.fromkeys(("span_backward", "sparse_backward"), _NARROW_BACKWARD)
     shrink = 1 if name.startswith("int8") else max(row_bytes // 256, 1 + in_fp32)
@@ -99,6 +109,18 @@ def candidates(name: str, *operands: Tensor) -> list[Settings]:
         for x in listed
     )
     return list(dict.fromkeys(smaller))
+
+
+def _for_latent(name: str, listed: list[Settings], query: Tensor, value: Tensor | None = None) -> list[Settings]:
+    """Rows are one token's heads. Shared memory goes up in fp32, and with a value that lies apart from its key."""
+    fitted = (x._replace(rows=min(x.rows, padded_dim(query.shape[1]))) for x in listed)
+    holds_whole_keys = name in ("latent_forward", "latent_teacher")
+    if query.element_size() == 4:
+        rows, columns = (16, 16) if holds_whole_keys and query.shape[2] > 128 else (32, 32)
+        fitted = (x._replace(rows=min(x.rows, rows), columns=columns, stages=1) for x in fitted)
+    elif value is not None:
+        fitted = (x._replace(columns=x.columns // 2) for x in fitted)
+    return list(dict.fromkeys(fitted))
 
 
 def settings_for(name: str, *operands: Tensor, variant: tuple[int, ...] = (), deterministic: bool = False) -> Settings:

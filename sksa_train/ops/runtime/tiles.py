@@ -7,10 +7,10 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _row_pointers(base, rows, live, SIZE: tl.constexpr, PADDED: tl.constexpr, EVERY: tl.constexpr):
-    columns = tl.arange(0, PADDED)
+def _row_pointers(base, rows, live, SIZE: tl.constexpr, PADDED: tl.constexpr, EVERY: tl.constexpr, first=None):
+    columns = tl.arange(0, PADDED) if first is None else first + tl.arange(0, PADDED)
     mask = None if live is None else live[:, None]
-    if SIZE != PADDED:
+    if SIZE != PADDED or first is not None:
         mask = (columns < SIZE)[None, :] if live is None else mask & (columns < SIZE)[None, :]
     pointers = base + rows.to(tl.int64)[:, None] * (EVERY * SIZE) + columns[None, :]
     return pointers, tl.full(pointers.shape, 1, tl.int1) if mask is None else mask
@@ -30,6 +30,19 @@ def store_rows(base, rows, live, values, SIZE: tl.constexpr, PADDED: tl.constexp
 
 
 @triton.jit
+def load_columns(base, rows, live, first, SIZE: tl.constexpr, COLUMNS: tl.constexpr):
+    """The same for COLUMNS entries of each row, from `first` on."""
+    pointers, mask = _row_pointers(base, rows, live, SIZE, COLUMNS, 1, first)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_columns(base, rows, live, values, first, SIZE: tl.constexpr):
+    pointers, mask = _row_pointers(base, rows, live, SIZE, values.shape[1], 1, first)
+    tl.store(pointers, values.to(base.dtype.element_ty), mask=mask)
+
+
+@triton.jit
 def add_to_rows(base, rows, values, SIZE: tl.constexpr, EVERY: tl.constexpr):
     """Atomically, in fp32. Nothing reads the sums before the kernel ends, so no ordering is asked for."""
     pointers, mask = _row_pointers(base, rows, None, SIZE, values.shape[1], EVERY)
@@ -43,6 +56,24 @@ def dot(a, b, total=None):
         return tl.dot(a, b, total, input_precision="ieee")
     else:
         return tl.dot(a.to(b.dtype), b, total)
+
+
+@triton.jit
+def load_parts(base, rows, live, DIM: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr):
+    """Rows as a tile of their MAIN first entries and, if they are longer, one of the rest."""
+    if TAIL > 0:
+        return load_columns(base, rows, live, 0, DIM, MAIN), load_columns(base, rows, live, MAIN, DIM, TAIL)
+    else:
+        return (load_columns(base, rows, live, 0, DIM, MAIN),)
+
+
+@triton.jit
+def dot_parts(q, k):
+    """q @ k^T, of two results of `load_parts`."""
+    products = dot(q[0], tl.trans(k[0]))
+    if len(q) > 1:
+        products = dot(q[1], tl.trans(k[1]), products)
+    return products
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sksa_train.ops.runtime.tiles import LOG2_E, dot, load_rows, softmax_step, store_rows
+from sksa_train.ops.runtime.tiles import LOG2_E, dot, dot_parts, load_parts, load_rows, softmax_step, store_rows
 
 
 @triton.jit
@@ -20,12 +20,15 @@ def _load_keys(Array, strides, pages, keys, live, PAGE: tl.constexpr, SIZE: tl.c
 
 @triton.jit
 def _attend_to(
-    state, q, arrays, pages, keys, live, bias, scale, PAGE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr
+    state, q, K, V, strides, pages, keys, live, bias, scale, PAGE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr
 ):
-    K, key_strides, V, value_strides = arrays
-    k = _load_keys(K, key_strides, pages, keys, live, PAGE, DIM, q.shape[1])
-    v = _load_keys(V, value_strides, pages, keys, live, PAGE, V_DIM, state[0].shape[1])
-    products = dot(q, tl.trans(k)) + tl.where(live, bias / scale, -float("inf"))[None, :]
+    key_strides, value_strides = strides
+    MAIN: tl.constexpr = q[0].shape[1]
+    k = (_load_keys(K, key_strides, pages, keys, live, PAGE, DIM, MAIN),)
+    if len(q) > 1:
+        k = (k[0], _load_keys(K + MAIN, key_strides, pages, keys, live, PAGE, DIM - MAIN, q[1].shape[1]))
+    v = k[0] if V is None else _load_keys(V, value_strides, pages, keys, live, PAGE, V_DIM, state[0].shape[1])
+    products = dot_parts(q, k) + tl.where(live, bias / scale, -float("inf"))[None, :]
     return softmax_step(state, products, scale * LOG2_E, v)
 
 
@@ -33,13 +36,14 @@ def _attend_to(
 def step_attention_kernel(
     Q, K, V, Table, Spans, SpanBias, Routes, Origins, Counts, Partial, PartialLse,
     key_strides, value_strides, table_stride, first_share, all_shares, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
     V_DIM: tl.constexpr, V_PADDED: tl.constexpr, SPANS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
     PAGE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Heads that share a key, over one share of their row's keys. The log-sum-exp is in base 2.
 
     The strides are a page's, a key's and a head's. Several launches may fill a head's `all_shares` results.
+    Without `V`, the value is the start of the key.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PARTS: tl.constexpr = (GROUP + ROWS - 1) // ROWS
@@ -47,8 +51,11 @@ def step_attention_kernel(
     kv_head = (tl.program_id(1) // PARTS).to(tl.int64)
     member = tl.program_id(1) % PARTS * ROWS + tl.arange(0, ROWS)
     heads = row * HEADS + kv_head * GROUP + member
-    q = load_rows(Q, heads, member < GROUP, DIM, PADDED)
-    arrays = (K + kv_head * key_strides[2], key_strides, V + kv_head * value_strides[2], value_strides)
+    q = load_parts(Q, heads, member < GROUP, DIM, MAIN, TAIL)
+    if V is not None:
+        V += kv_head * value_strides[2]
+    K += kv_head * key_strides[2]
+    strides = (key_strides, value_strides)
     pages = None if Table is None else Table + row * table_stride
     state = (tl.zeros([ROWS, V_PADDED], tl.float32), tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32))
     column = tl.arange(0, COLUMNS)
@@ -59,7 +66,7 @@ def step_attention_kernel(
         # The last shares go first here, since the first ones take the routes.
         for start in tl.range(lo + (shares - 1 - share) * COLUMNS, hi, shares * COLUMNS, num_stages=STAGES):
             keys = start + column
-            state = _attend_to(state, q, arrays, pages, keys, keys < hi, bias, scale, PAGE, DIM, V_DIM)
+            state = _attend_to(state, q, K, V, strides, pages, keys, keys < hi, bias, scale, PAGE, DIM, V_DIM)
 
     if Routes is not None:
         origin, count = tl.load(Origins + row), tl.load(Counts + row)
@@ -68,7 +75,7 @@ def step_attention_kernel(
             place = start + column
             route = tl.load(Routes + row * TOP_K + place // BLOCK, mask=place < end, other=-1)
             keys = (origin + route) * BLOCK + place % BLOCK
-            state = _attend_to(state, q, arrays, pages, keys, route >= 0, 0.0, scale, PAGE, DIM, V_DIM)
+            state = _attend_to(state, q, K, V, strides, pages, keys, route >= 0, 0.0, scale, PAGE, DIM, V_DIM)
 
     total, peak, mass = state
     divisor = tl.where(mass == 0, 1.0, mass)

@@ -5,17 +5,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sksa_train.ops.latent.shapes import key_parts
 from sksa_train.ops.plan.tiles import UNION_ALIGNMENT, ceil_div, round_up
 from sksa_train.ops.runtime.launch import launch
 from sksa_train.ops.runtime.settings import padded_dim
 from sksa_train.ops.select.function import first_routes
 from sksa_train.ops.select.launcher import index_shapes, write_top_k
 from sksa_train.ops.step.kernels import merge_shares_kernel, step_attention_kernel, step_scores_kernel
-from sksa_train.ops.step.pages import Keys
+from sksa_train.ops.step.pages import Keys, Values
 from sksa_train.ops.visibility import Candidates, Indexer, Visibility
 
 _PROGRAMS = 528  # four for each multiprocessor of an H100, to keep enough loads under way
 _MOST_SHARES = 64
+_SUMS = 8192  # of values, in one program
 _STEP_BYTES = 16384  # of keys that a program loads at a time
 
 
@@ -44,33 +46,43 @@ class _Source(NamedTuple):
     """What one launch reads."""
 
     key: Tensor
-    value: Tensor
+    value: Tensor | None  # None where it lies in the key
     table: Tensor | None
     visibility: Visibility
 
 
-def _sources(key: Keys, value: Keys, visibility: Visibility) -> list[_Source]:
+def _sources(key: Keys, value: Values, visibility: Visibility) -> list[_Source]:
     if isinstance(key, Tensor):
-        assert isinstance(value, Tensor)
-        return [_Source(_in_pages(key, None), _in_pages(value, None), None, visibility)]
-    spans, bias, _ = visibility
+        values = _in_pages(value, None) if isinstance(value, Tensor) else None
+        return [_Source(_in_pages(key, None), values, None, visibility)]
+    spans, bias, *_ = visibility
     by_span = (Visibility(spans[:, i, None], None if bias is None else bias[i, None]) for i in range(len(key)))
     parts = [visibility] if len(key) == 1 else by_span
-    return [_Source(k.array, v.array, k.table, part) for k, v, part in zip(key, value, parts, strict=True)]
+    arrays = [None] * len(key) if isinstance(value, int) else [x.array for x in value]
+    return [_Source(k.array, v, k.table, part) for k, v, part in zip(key, arrays, parts, strict=True)]
 
 
-def attend_step(query: Tensor, key: Keys, value: Keys, visibility: Visibility, scale: float) -> Tensor:
+def attend_step(query: Tensor, key: Keys, value: Values, visibility: Visibility, scale: float) -> Tensor:
     sources, (n_rows, heads, dim) = _sources(key, value, visibility), query.shape
-    kv_heads, v_dim = sources[0].value.shape[2:]
-    rows, columns = min(64, padded_dim(heads // kv_heads)), _step_keys(*sources[0][:2])
+    kv_heads, values = sources[0].key.shape[2], sources[0].value
+    if values is None:
+        assert isinstance(value, int)
+        v_dim, parts = value, key_parts(dim, value)
+        padded = parts["MAIN"]
+    else:
+        v_dim, parts = values.shape[3], {"DIM": dim, "MAIN": padded_dim(dim), "TAIL": 0}
+        padded = padded_dim(v_dim)
+    # The rows' sums must fit the registers.
+    rows = min(64, _SUMS // padded, padded_dim(heads // kv_heads))
+    columns = _step_keys(*(x for x in sources[0][:2] if x is not None))
     groups = kv_heads * ceil_div(heads // kv_heads, rows)
     most = max(1, min(_MOST_SHARES // len(sources), _PROGRAMS // (n_rows * groups)))
     shares = [min(most, ceil_div(_longest(x.key, x.table, n_rows), 2 * columns)) for x in sources]
     out, n_shares = query.new_empty(n_rows, heads, v_dim), sum(shares)
     partial_lse = query.new_empty(n_rows, heads, n_shares, dtype=torch.float32)
     partial = out if n_shares == 1 else partial_lse.new_empty(*partial_lse.shape, v_dim)
-    widths = {"V_DIM": v_dim, "V_PADDED": padded_dim(v_dim)}
-    for index, (keys, values, table, (spans, span_bias, selection)) in enumerate(sources):
+    widths = {"V_DIM": v_dim, "V_PADDED": padded}
+    for index, (keys, values, table, (spans, span_bias, selection, _)) in enumerate(sources):
         selected = () if selection is None else (selection.routes, *selection.candidates[:2])
         routes, origins, counts = [x.contiguous() for x in selected] or (None,) * 3
         launch(
@@ -85,7 +97,7 @@ def attend_step(query: Tensor, key: Keys, value: Keys, visibility: Visibility, s
             Partial=partial,
             PartialLse=partial_lse,
             key_strides=keys.stride()[:3],
-            value_strides=values.stride()[:3],
+            value_strides=(keys if values is None else values).stride()[:3],
             first_share=sum(shares[:index]),
             all_shares=n_shares,
             scale=scale,
@@ -93,8 +105,7 @@ def attend_step(query: Tensor, key: Keys, value: Keys, visibility: Visibility, s
             **widths,
             HEADS=heads,
             KV_HEADS=kv_heads,
-            DIM=dim,
-            PADDED=padded_dim(dim),
+            **parts,
             SPANS=spans.shape[1],
             TOP_K=0 if routes is None else routes.shape[1],
             BLOCK=1 if selection is None else selection.candidates.block_size,

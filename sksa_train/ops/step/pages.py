@@ -44,3 +44,4 @@ class Pages(NamedTuple):
 
 # The keys, or the values, of a step: one array; or pages, which serve either all spans and routes or one span each.
 Keys = Tensor | Sequence[Pages]
+Values = Keys | int  # A number says that so many of a key's first entries are its value.

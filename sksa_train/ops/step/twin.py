@@ -11,7 +11,7 @@ from sksa_train.ops.plan.gathering import exact
 from sksa_train.ops.plan.tiles import ceil_div
 from sksa_train.ops.select.function import first_routes, select_routes
 from sksa_train.ops.select.twin import best_candidates
-from sksa_train.ops.step.pages import Keys, Pages
+from sksa_train.ops.step.pages import Keys, Pages, Values
 from sksa_train.ops.visibility import Candidates, Indexer, Visibility
 
 
@@ -100,10 +100,11 @@ class TorchStepAttention:
             return keys.view(len(self.spans), -1, *keys.shape[1:])[:, self.hull]
         return keys.index_select(0, at.flatten()).unflatten(0, at.shape)
 
-    def __call__(self, query: Tensor, keys: Keys, values: Keys, visibility: Visibility, scale: float) -> Tensor:
+    def __call__(self, query: Tensor, keys: Keys, values: Values, visibility: Visibility, scale: float) -> Tensor:
         at, mask = self._listing(visibility) if self.gathers else (None, self.mask)
-        batch, key, value = len(query), self._read(keys, at), self._read(values, at)
+        batch, key = len(query), self._read(keys, at)
+        value = key if isinstance(values, int) else self._read(values, at)
         # The heads that share a key head are its rows.
         grouped = query.reshape(batch, key.shape[2], -1, query.shape[2])
         out = F.scaled_dot_product_attention(grouped, key.transpose(1, 2), value.transpose(1, 2), mask, scale=scale)
-        return out.reshape(batch, query.shape[1], -1)
+        return out.reshape(batch, query.shape[1], -1)[..., : values if isinstance(values, int) else None]

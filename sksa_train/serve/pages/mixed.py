@@ -1,5 +1,6 @@
 """The view of a batch with pieces of prompts in it, which is planned on the host."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ class _Part(NamedTuple):
 def _rows_worth_a_copy(config: ModelConfig, lengths: np.ndarray) -> np.ndarray:
     """From so many rows of a sequence on, reading in place moves more bytes than reading and writing a copy."""
     by_row = held = np.zeros(len(lengths))
-    key_and_value = 2 * config.num_key_value_heads * config.head_dim
+    key_and_value = sum(map(math.prod, config.key_and_value()))
     for layer, count in Counter(config.layer_specs).items():
         index = lengths // layer.indexer.block_size * layer.indexer.head_dim if layer.indexer else 0
         by_row = by_row + count * (index + key_and_value * layer.pattern.keys_read(lengths - 1, config.sparse))
@@ -139,20 +140,20 @@ class MixedView(PagedView):
         return routes[0] if len(routes) == 1 else torch.cat(routes)
 
     def attend(
-        self, query: Tensor, key: Stored, value: Stored, visibility: Visibility, options: OperatorOptions
+        self, query: Tensor, key: Stored, value: Stored | int, visibility: Visibility, options: OperatorOptions
     ) -> Tensor:
         outs = []
         for rows in self._in_place:
             own = visibility.take(rows)
             # Layers with the same spans get the same tensor, and so share what is worked out from it.
             own = own._replace(spans=self._cache.setdefault(("spans", id(visibility.spans), rows), own.spans))
-            outs.append(
-                self.attend_in_step(query[rows], self._by_row(key, rows), self._by_row(value, rows), own, options)
-            )
+            values = value if isinstance(value, int) else self._by_row(value, rows)
+            outs.append(self.attend_in_step(query[rows], self._by_row(key, rows), values, own, options))
         # Layers that share routes share one plan for each part.
         shared = options.shared_plan or SharedPlan()
         shared.planned = shared.planned or [SharedPlan() for _ in self._parts]
         for part, plan in zip(self._parts, shared.planned, strict=True):
-            inputs = (query[part.rows], self._copy(key, part), self._copy(value, part), visibility.take(part.rows))
+            copied = value if isinstance(value, int) else self._copy(value, part)
+            inputs = (query[part.rows], self._copy(key, part), copied, visibility.take(part.rows))
             outs.append(super().attend(*inputs, options._replace(shared_plan=plan)))
         return outs[0] if len(outs) == 1 else torch.cat(outs)

@@ -93,6 +93,8 @@ class StepView(PagedView):
         return step_routes(indexer._replace(key=array), candidates, top_k, sinks, options.backend, table)
 
     def attend(
-        self, query: Tensor, key: Stored, value: Stored, visibility: Visibility, options: OperatorOptions
+        self, query: Tensor, key: Stored, value: Stored | int, visibility: Visibility, options: OperatorOptions
     ) -> Tensor:
-        return self.attend_in_step(query, key.pages, value.pages, visibility, options)
+        return self.attend_in_step(
+            query, key.pages, value if isinstance(value, int) else value.pages, visibility, options
+        )

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from deepspeed.runtime import bf16_optimizer
 from torch import Tensor
 
+from sksa_train.model.layers.factory import Matrix
 from sksa_train.model.roles import tensors_with_roles
 from sksa_train.parallel.mesh import Mesh
 from sksa_train.recipe.schema import Recipe
@@ -50,6 +51,10 @@ def start_deepspeed(
     for _, tensor, role in tensors_with_roles(objective):
         # The gradient norm counts a parameter without this mark on one tensor-parallel rank only.
         vars(tensor)["tensor_model_parallel"] = role.split_dim is not None
+    for module in objective.modules() if recipe.parallel.zero == 3 else ():
+        for matrix in (child for child in module.children() if isinstance(child, Matrix)):
+            # ZeRO-3 gathers a module's weights when it is called, and this one's holder uses them.
+            deepspeed.zero.register_external_parameter(module, matrix.weight)
     for group in adam.param_groups:
         if group["experts"] and mesh.ep.size() > 1:
             mark_as_sharded_experts(group)

@@ -44,6 +44,6 @@ class Balance(Loss):
         text, kept = probabilities[: context.view.n_text], state.for_losses
         if "shares" not in kept:
             counts = kept["samples"] @ torch.zeros_like(text).scatter_(1, state.experts[: len(text)], 1)
-            state.expert_load, counts = counts.sum(0), context.view.sum_over_shards(counts)
+            counts = context.view.sum_over_shards(counts)
             kept["shares"] = counts / counts.sum(1, keepdim=True).clamp(min=1)
         return (kept["shares"] * (kept["samples"] @ text)).sum() * text.shape[1]

@@ -33,7 +33,7 @@ class IndexerKl(Loss):
         for indexer in config.routed_layers.values():
             candidates = candidate_counts(position, indexer)
             covered = np.minimum(candidates, indexer.top_k) if stage.spec.attention == "sparse" else candidates
-            teacher = 2 * config.num_attention_heads * config.head_dim * indexer.block_size
+            teacher = 2 * config.num_attention_heads * config.key_and_value()[0][1] * indexer.block_size
             total += (6.0 * indexer.heads * indexer.head_dim + teacher) * covered / stage.kl_stride
         return total
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sksa_train.model.context import ForwardContext, Losses
+from sksa_train.model.context import ForwardContext, LayerState, Losses
 from sksa_train.model.decoder import CausalLM
+from sksa_train.model.sequence.view import View
 from sksa_train.ops.lm_loss import IGNORE
 from sksa_train.train.losses.loss import DensePass, Forward, HeadLoss, Loss
 from sksa_train.train.losses.registry import CROSS_ENTROPY, LOSSES, weighted_losses
@@ -60,8 +61,10 @@ class Objective(nn.Module):
             parts |= values
 
         found: dict[str, Tensor | None] = {f"{loss.name}_loss": value for loss, value in parts.items()}
-        for kind, field in (("routes", "route_quality"), ("ties", "ties"), ("experts", "expert_load")):
+        for kind, field in (("routes", "route_quality"), ("ties", "ties")):
             found |= {f"{kind}/{layer}": getattr(state, field) for layer, state in enumerate(forward.states)}
+        for layer in self.lm.config.expert_layers:
+            found[f"experts/{layer}"] = _expert_load(forward.states[layer], context.view, self.lm.config.moe.experts)
         for name, value in found.items():
             if value is not None:
                 measures[name] = measures.get(name, 0) + value.detach()
@@ -81,6 +84,16 @@ class Objective(nn.Module):
         with torch.set_grad_enabled(any(weights.values()) and torch.is_grad_enabled()):
             result = self.lm.lm_head(hidden, request.context.view.pick(forward.pack.labels, IGNORE), **options)
         return result.weighted / n_targets, {loss: loss.total(result) / n_targets for loss in weights}
+
+
+def _expert_load(state: LayerState, view: View, n_experts: int) -> Tensor:
+    """int64 [experts]: how many of this rank's real text rows chose each."""
+    assert state.experts is not None
+    chosen, is_real = (
+        state.experts[: view.n_text],
+        view.cached("is real", lambda: view.tensor(view.is_real, torch.int64)),
+    )
+    return chosen.new_zeros(n_experts).index_add_(0, chosen.flatten(), is_real.repeat_interleave(chosen.shape[1]))
 
 
 def _means_over_layers(losses: Iterable[Loss], layer_sums: list[Losses], counts: "Counts") -> dict[Loss, Tensor]:

@@ -9,6 +9,8 @@ from dataclasses import asdict
 from typing import Any
 
 from sksa_train.errors import UserError
+from sksa_train.families.deepseek_v3 import Glm4MoeLite
+from sksa_train.families.deepseek_v32 import GlmMoeDsa
 from sksa_train.hf.sources import CheckpointSource, Source
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.sections import DsaConfig
@@ -27,6 +29,16 @@ def inherited_model(init: Source) -> Tree:
     return merged(tree, {kind: {"kl_on_sinks": False} for kind in trained})
 
 
+def stock_indexer(config: ModelConfig) -> Tree:
+    """For an MLA model with a query latent: with these, and no window or sinks, it has a stock architecture."""
+    assert config.mla
+    # Only `glm_moe_dsa` shares routes, and its indexers rotate neighbours together.
+    is_glm = config.indexers != config.routed_layers or config.family in (Glm4MoeLite.model_type, GlmMoeDsa.model_type)
+    return {"rope_dim": config.mla.rope_dim, "rope_interleaved": is_glm, "query_rank": config.mla.query_rank} | {
+        "heads": 32 if is_glm else 64  # as in GLM-5 and DeepSeek-V3.2, whose width and budget are the defaults
+    }
+
+
 def with_retrofit_defaults(tree: Tree, stated: Mapping[str, Any], before: ModelConfig | None, seq_len: int) -> Tree:
     """`tree` is a stage's model, `stated` what the recipe says of it, and `before` the model that it starts from."""
     if before is None:
@@ -39,7 +51,9 @@ def with_retrofit_defaults(tree: Tree, stated: Mapping[str, Any], before: ModelC
         if indexer is None or kind in before.kinds:
             continue
         better: Tree = {"kl_on_sinks": False, "start": "random" if obstacle_to_copying(config, indexer) else "backbone"}
-        if isinstance(indexer, DsaConfig):
+        if config.has_query_latent:
+            better |= stock_indexer(config)
+        elif isinstance(indexer, DsaConfig):
             # A trained model leans on its latest and its first tokens, which a new indexer is slow to find.
             room = min(indexer.budget, seq_len) // 4
             better |= {"local_window": min(_DSA_WINDOW, room), "sink_tokens": min(_DSA_SINKS, room)}

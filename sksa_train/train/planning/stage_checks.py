@@ -21,6 +21,7 @@ def check_split(config: ModelConfig, parallel: Parallel) -> None:
     if config.expert_layers:
         sizes += [
             ("tp", "moe.intermediate_size", config.moe.intermediate_size),
+            ("tp", "moe.shared_intermediate_size", config.moe.shared_intermediate_size),
             ("ep", "moe.experts", config.moe.experts),
         ]
     elif parallel.ep > 1:

@@ -26,12 +26,12 @@ class Work:
         position, backward = np.arange(stage.seq_len), bool(stage.trained - {"indexer"})
         has_teacher = any(loss.needs_teacher for loss in losses)
         per_token = np.full(stage.seq_len, _matrix_flops(stage, backward, sparse, has_teacher))
-        # A pair of a query and a key costs two products of the heads' width going forward, and four going back.
-        per_pair = 4.0 * config.num_attention_heads * config.head_dim
         for layer in config.layer_specs:
+            # A pair of a query and a key costs two products going forward, and four going back.
+            per_pair = _pair_flops(config, is_routed=sparse and layer.routed is not None)
             per_token += per_pair * (3 if backward else 1) * layer.pattern.keys_read(position, sparse)
             if has_teacher:
-                per_token += per_pair * layer.pattern.in_dense_model.keys_read(position, sparse)
+                per_token += _pair_flops(config, False) * layer.pattern.in_dense_model.keys_read(position, sparse)
             if layer.indexer and sparse:
                 per_token += (
                     2.0 * layer.indexer.heads * layer.indexer.head_dim * candidate_counts(position, layer.indexer)
@@ -42,6 +42,14 @@ class Work:
 
     def __call__(self, lengths: np.ndarray) -> float:
         return float(self._by_length[lengths].sum())
+
+
+def _pair_flops(config: ModelConfig, is_routed: bool) -> float:
+    """MLA attends to routes in its absorbed form, which is wider."""
+    if not (mla := config.mla):
+        return 4.0 * config.num_attention_heads * config.head_dim
+    widths = 2 * mla.kv_rank + mla.rope_dim if is_routed else config.head_dim + mla.value_dim
+    return 2.0 * config.num_attention_heads * widths
 
 
 def active_size(spec: TensorSpec, config: ModelConfig) -> int:

@@ -33,16 +33,20 @@ def kernel_variants(configs: Iterable[ModelConfig], tp: int = 1, cp: int = 1) ->
     found: list[tuple[Any, ...]] = []
     for config in configs:
         whole = HeadShape(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        per_rank = HeadShape(whole.heads // tp, whole.kv_heads // tp, whole.dim)
+        per_rank = routed = HeadShape(whole.heads // tp, whole.kv_heads // tp, whole.dim)
+        in_groups = cp > 1 and not config.mla  # A latent is fetched whole.
+        if mla := config.mla:
+            whole = HeadShape(whole.heads, 1, mla.kv_rank + mla.rope_dim, mla.kv_rank, value_in_key=True)
+            per_rank, routed = per_rank._replace(value_dim=mla.value_dim), whole._replace(heads=per_rank.heads)
         for indexer in config.indexers.values():
             sizes = (indexer.heads, indexer.head_dim, indexer.block_size, indexer.top_k, indexer.sink_blocks)
             index = IndexShape(*sizes, indexer.teacher_pooling)
-            found += [("attention", per_rank, 1, False, index, cp > 1), ("selection", index), ("log_sum_exp", whole)]
+            found += [("attention", routed, 1, False, index, in_groups), ("selection", index), ("log_sum_exp", whole)]
             found += [("kl", whole, index, sparse) for sparse in (True, False)]
         # Any layer may run densely: in a warm-up, as a teacher, or in a document that fits its budget.
         calls = [layer.pattern.kernel_call for layer in config.layer_specs]
         for n_spans, has_bias, exchanges_keys in (*(x for x in calls if x != DENSE.kernel_call), DENSE.kernel_call):
-            found.append(("attention", per_rank, n_spans, has_bias, None, exchanges_keys and cp > 1))
+            found.append(("attention", per_rank, n_spans, has_bias, None, exchanges_keys and in_groups))
         if config.expert_layers:
             # A Mixtral-sized check would take seconds on the CPU, so widths are capped, keeping their alignment.
             hidden, width = (min(n, 1024 + n % 8) for n in (config.hidden_size, config.moe.intermediate_size // tp))

@@ -27,6 +27,8 @@ def copied_width(config: ModelConfig, indexer: IndexerConfig) -> int:
 
 def obstacle_to_copying(config: ModelConfig, indexer: IndexerConfig) -> str | None:
     """What `start: backbone` needs and these indexers lack."""
+    if config.mla:
+        return "a model without MLA"
     if isinstance(indexer, SksaConfig) and indexer.v_source != "independent":
         return "v_source: independent"
     if not copied_width(config, indexer):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sksa_train.checkpoint.pieces import Piece
 from sksa_train.checkpoint.store import CHECKPOINTS, MANIFEST, Checkpoint, newest_intact
 from sksa_train.errors import UserError
-from sksa_train.hf.sources import CheckpointSource, Source
+from sksa_train.hf.sources import CheckpointSource, HuggingFaceSource, Source
 from sksa_train.model.sections import MAX_POSITIONS
 from sksa_train.model.tensors import tensor_specs
 from sksa_train.parallel.mesh import from_all_ranks, host_group
@@ -81,6 +81,8 @@ def load_stage(engine: Engine, source: Source | None, step: int) -> None:
     stage, resuming = engine.stage, step >= engine.stage.first_step
     stored = tensor_specs(stage.config if resuming else source.config) if source else {}
     specs = tensor_specs(stage.config)
+    if isinstance(source, HuggingFaceSource):
+        source.decode_to(engine.dtype)
 
     def fill(pieces: list[Piece]) -> None:
         if source:

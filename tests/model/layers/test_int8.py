@@ -9,6 +9,7 @@ from sksa_train.model.cache import Cache
 from sksa_train.model.config import MoeConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.layers.int8 import Int8Factory
+from sksa_train.model.roles import named_tensors
 from sksa_train.ops.int8.function import quantize_rows
 from sksa_train.ops.runtime.launch import recording
 from tests.model.reference import Reference
@@ -21,8 +22,8 @@ def scale_name(name):
 
 
 def int8_model(config):
-    model, weights = CausalLM(config, Int8Factory(scaled_frequencies)), dict(random_model(config).named_parameters())
-    for name, parameter in model.named_parameters():
+    model, weights = CausalLM(config, Int8Factory(scaled_frequencies)), dict(named_tensors(random_model(config)))
+    for name, parameter in named_tensors(model):
         if parameter.dtype == torch.int8:
             weights[name], weights[scale_name(name)] = quantize_rows(weights[name])
         parameter.data.copy_(weights[name])
@@ -33,7 +34,7 @@ class Int8Reference(Reference):
     """Rounds the input of whatever has a scale, and multiplies in fp64."""
 
     def __init__(self, model):
-        stored = {name: x.detach().double() for name, x in model.named_parameters()}
+        stored = {name: x.detach().double() for name, x in named_tensors(model)}
         super().__init__(model.config, {name: x * stored.get(scale_name(name), 1) for name, x in stored.items()})
 
     def linear(self, name, x):
@@ -68,6 +69,8 @@ def test_only_projections_and_experts_are_int8():
     own = [f"self_attn.{x}_proj{kind}.weight" for x in "qkv" for kind in ("", "_summary")]
     dense = [f"mlp.{x}_proj.weight" for x in ("gate", "up", "down")]
     expected = {*own, *dense, "self_attn.o_proj.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
+    expected |= {f"self_attn.{x}.weight" for x in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa")}
+    expected |= {x.replace("mlp.", "mlp.shared_experts.") for x in dense}
     found = set()
     for config in CONFIGS.values():
         parameters = dict(CausalLM(config, Int8Factory(), torch.bfloat16).named_parameters())

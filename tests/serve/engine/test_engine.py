@@ -13,6 +13,7 @@ import sksa_train
 from sksa_train.families.registry import read_config
 from tests.families.cases import CASES, SWITCH, VOCAB
 from tests.hf.models import CONFORMANCE, INDEXER
+from tests.hf.test_carried_tensors import WARM_UP, publish, train
 from tests.serve.engine.engines import (
     assert_same_as,
     check_scheduling,
@@ -92,6 +93,13 @@ def test_each_family_with_sparse_layers(name, tmp_path):
     if has_longrope:
         with engine(folder, max_model_len=256) as llm:
             assert_same_as(in_transformers(folder), generate(llm, prompts_of(70, vocab_size=VOCAB), 12))
+
+
+def test_mla_with_fp8_weights_and_a_draft_layer_on_two_ranks(tmp_path):
+    publish(tmp_path, "DeepSeek-V3", draft=True, q_lora_rank=None, moe_intermediate_size=64)
+    train(tmp_path, WARM_UP, model={"layers": "dsa", "dsa": INDEXER | {"budget": 12}})
+    with engine(tmp_path / "run/export", tensor_parallel_size=2) as llm:
+        assert_same_as(in_transformers(tmp_path / "run/export"), generate(llm, prompts_of(70, 3, vocab_size=VOCAB), 12))
 
 
 @pytest.mark.parametrize("case", CONFORMANCE, ids=lambda path: path.name)

@@ -13,7 +13,6 @@ from sksa_train.model.context import ForwardContext, LayerState
 from sksa_train.model.layers.factory import Factory
 from sksa_train.model.sequence.streams import ALL_TEXT, TEXT, ItemShapes, KeyArray
 from sksa_train.model.sequence.view import OperatorOptions, PerRow, View
-from sksa_train.ops.attention.function import Attended, attend_causally, has_vendor_kernel
 from sksa_train.ops.visibility import Visibility
 
 if TYPE_CHECKING:
@@ -30,6 +29,7 @@ class AttentionInputs(NamedTuple):
     rotary: Rotary
     context: ForwardContext
     state: LayerState
+    latents: Any = None  # of an MLA layer
 
     @property
     def options(self) -> OperatorOptions:
@@ -87,10 +87,7 @@ class KeyPattern:
 
     def attend(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor | None]:
         """The text rows' result [rows, H, d], and its log-sum-exp [rows, H] if that came for free."""
-        text, context = inputs.text, inputs.context
-        if context.view.is_one_document and has_vendor_kernel(text, context.backend, context.deterministic):
-            return attend_causally(*text, inputs.options.scale), None
-        return attend_over_text(inputs, dense_visibility(context.view)).out, None
+        return inputs.block.projection.attend(inputs)
 
 
 DENSE = KeyPattern()
@@ -107,15 +104,3 @@ def dense_visibility(view: View) -> Visibility:
         return Visibility(span_table(view, (origin, origin + view.position + 1)))
 
     return view.cached("dense", make)
-
-
-def attend_over_text(inputs: AttentionInputs, visibility: Visibility) -> Attended:
-    """For a pattern that may read any earlier text key."""
-    context, state = inputs.context, inputs.state
-    attended = context.view.attend_over_text(
-        inputs.block.index, inputs.text, visibility, inputs.options, state.attended
-    )
-    if context.recompute and attended.out.requires_grad:
-        # One more tensor per layer spares recompute the layer's costliest step and its traffic.
-        state.attended = Attended(attended.out.detach(), attended.lse)
-    return attended

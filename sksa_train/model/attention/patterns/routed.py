@@ -12,8 +12,6 @@ from sksa_train.model.attention.patterns.pattern import (
     AttentionInputs,
     KeyPattern,
     Milestones,
-    attend_over_text,
-    dense_visibility,
     span_table,
 )
 from sksa_train.model.sections import IndexerConfig
@@ -36,14 +34,12 @@ class Routed(KeyPattern):
         return position + 1 - dropped * self.indexer.block_size
 
     def attend(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor | None]:
-        context, routes = inputs.context, inputs.state.routes
+        context, routes, projection = inputs.context, inputs.state.routes, inputs.block.projection
         if context.sparse and has_choice(context.view, self.indexer):
             assert routes is not None
-            return attend_over_text(inputs, sparse_visibility(context.view, self.indexer, routes))
-        if context.kl and context.kl_sample.stride == 1:
-            # Our operator gives the log-sum-exp, which spares the KL's teacher a pass over all keys.
-            return attend_over_text(inputs, dense_visibility(context.view))
-        return super().attend(inputs)
+            return projection.attend(inputs, sparse_visibility(context.view, self.indexer, routes), with_lse=True)
+        # The log-sum-exp spares the KL's teacher a pass over all keys.
+        return projection.attend(inputs, with_lse=context.kl and context.kl_sample.stride == 1)
 
 
 def candidate_counts(position: PerRow, indexer: IndexerConfig) -> PerRow:
@@ -80,4 +76,5 @@ def sparse_visibility(view: View, indexer: IndexerConfig, routes: Tensor) -> Vis
         return spans, _candidates(view, indexer.block_size, counts * view.is_real)
 
     spans, candidates = view.cached(("sparse", indexer), make)
-    return Visibility(spans, selection=Selection(routes, candidates))
+    most_keys = indexer.budget + indexer.local_window + indexer.block_size
+    return Visibility(spans, None, Selection(routes, candidates), most_keys)
