@@ -29,6 +29,7 @@ SHARES = {
     "tuning": 25,
     "attention": 45,
     "indexer": 35,
+    "mla": 25,
     "decoding": 15,
     "inference": 45,
     "training": 135,
@@ -43,7 +44,7 @@ _CACHES = (
     *("PYTORCH_KERNEL_CACHE_PATH", "CUDA_CACHE_PATH", "HF_MODULES_CACHE", "MPLCONFIGDIR"),
     "HYPOTHESIS_STORAGE_DIRECTORY",
 )
-_COLUMNS = ("ms", "baseline", "baseline_ms", "ratio", "target", "union_factor", "key_union_factor", "error")
+_COLUMNS = ("ms", "baseline", "baseline_ms", "ratio", "tflops", "target", "union_factor", "key_union_factor", "error")
 Row = dict[str, Any]
 
 

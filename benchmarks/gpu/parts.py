@@ -11,7 +11,7 @@ from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.gpu import decoding, inference, int8, step, table, training, tuning
+from benchmarks.gpu import decoding, inference, int8, mla, step, table, training, tuning
 from benchmarks.gpu.table import Result, Rows
 from benchmarks.gpu.workload import PUBLISHED, TINY, Scale
 
@@ -21,12 +21,13 @@ TESTS = {
     "deterministic attention in bf16": ("ops/test_attention", "bfloat16 and triton and True"),
     "rows that keep everything, and other widths": ("ops/test_attention", "triton and (everything or width)"),
     "the KL in bf16": ("ops/test_kl", "bfloat16 and triton"),
+    "one wide key": ("ops/test_latent", "(triton and 16) or fixed"),
     "selection": ("ops/test_select", "triton and not float32 and not torch.float16"),
     "a decoding step": ("ops/test_step", "(triton and not float32 and not torch.float16) or graph"),
     "offsets past 2^31": ("ops/test_offsets", ""),
     "slabs of attention": ("ops/test_slabs", "attention"),
     "other slabs": ("ops/test_slabs", "not attention"),
-    "whole models": ("model/test_decoder", "triton and published"),
+    "whole models": ("model/test_decoder", "triton and (published or MLA)"),
     "the cache": ("model/test_cache", "triton or kernels"),
     "pages, and a step in a CUDA graph": ("serve/test_pages", "triton or graph"),
     "int8 operators": ("ops/test_int8", "triton and not torch.float16"),
@@ -72,6 +73,7 @@ PARTS = {
     "tuning": tuning.tuning_rows,
     "attention": table.attention_rows,
     "indexer": table.indexer_rows,
+    "mla": mla.mla_rows,
     "decoding": decoding.decoding_rows,
     "inference": inference.inference_rows,
     "training": training.training_rows,

@@ -14,6 +14,7 @@ import sksa_train.ops
 from benchmarks.compile_report import HOT, SHARED_MEMORY
 
 pytestmark = pytest.mark.xdist_group("compile")
+MLA_KERNELS = "latent|step_attention"
 ROOT = Path(__file__).parents[2]
 
 
@@ -41,7 +42,7 @@ def assert_fits(entries, arch):
 @pytest.mark.parametrize("arch", [80, 90, 100])
 def test_every_kernel_compiles_and_fits(arch):
     sources = "".join(path.read_text() for path in Path(sksa_train.ops.__file__).parent.glob("*/kernels.py"))
-    entries = report(arch, "published int8")
+    entries = report(arch, "published int8") + report(arch, "mla", MLA_KERNELS)
     assert {entry["kernel"] for entry in entries} == set(re.findall(r"def (\w+_kernel)\(", sources))
     assert_fits(entries, arch)
     int8 = [entry for entry in entries if entry["shape"] == "int8"]
@@ -75,9 +76,21 @@ def test_hot_kernels_use_hoppers_tensor_cores_well(shape, kernels, n_hot):
         assert entry["atomics"] == [".v4.f32"] * adds_to_keys, entry
 
 
-@pytest.mark.parametrize("shape", ["dsa", "widest_fp32"])
+@pytest.mark.parametrize(("arch", "shape"), [(90, "mla"), (90, "mla_glm"), (100, "mla"), (100, "mla_glm")])
+def test_mlas_kernels_use_tensor_cores_with_pipelined_loads_and_spill_nothing(arch, shape):
+    entries = report(arch, shape, MLA_KERNELS)
+    assert_fits(entries, arch)
+    assert len(entries) == 8
+    for entry in entries:
+        assert entry["pipelined"] and not entry["spilled"] and not entry["serialised"], entry
+        if entry["kernel"].startswith("latent"):
+            assert entry["wgmma"] if arch == 90 else entry["tensor_memory"], entry
+        assert entry["atomics"] == [".v4.f32"] * ("Unit" in entry["without"]), entry
+
+
+@pytest.mark.parametrize("shape", ["dsa", "widest_fp32", "mla_few", "mla_fp32"])
 def test_settings_fit_the_smallest_shared_memory(shape):
-    assert_fits(report(89, shape, HOT), 89)
+    assert_fits(report(89, shape, MLA_KERNELS if shape.startswith("mla") else HOT), 89)
 
 
 def test_new_packings_compile_nothing():

@@ -63,7 +63,12 @@ def test_the_whole_script_at_tiny_size_from_a_bare_checkout(tmp_path):
         name: part["rows"] for name, part in json.loads((output / "interpreter.json").read_text())["parts"].items()
     }
     sizes = {"tests": 2, "compiling": 2, "tuning": 2, "attention": 10, "indexer": 8, "step": 2, "int8": 8, "flex": 3}
-    assert {name: len(rows) for name, rows in found.items()} == sizes | {"decoding": 4, "inference": 2, "training": 1}
+    assert {name: len(rows) for name, rows in found.items()} == sizes | {
+        "mla": 2,
+        "decoding": 4,
+        "inference": 2,
+        "training": 1,
+    }
     assert found["training"][0]["status"] == "skipped" and "pydantic" in found["training"][0]["reason"]
     for row in found["attention"] + found["indexer"] + found["flex"] + found["int8"][2:]:
         assert row["ratio"] == pytest.approx(row["baseline_ms"] / row["ms"]) and row["name"] in result.stdout

@@ -42,7 +42,8 @@ class TorchAttention:
             self.widths = torch.cat([self.widths, self.unions.counts[:, None] * self.block_size], 1)
             sees |= self.unions.slots.amax(-1) >= 0
         self.is_idle = ~sees.flatten()[: self.n_rows]
-        self.budget = _BATCH_ELEMENTS // (self.kv_heads * max(key.shape[2], tile * self.group))
+        # Counted in full, a latent's width would leave a batch so few rows that Python's time would show.
+        self.budget = _BATCH_ELEMENTS // (self.kv_heads * max(min(key.shape[2], 192), tile * self.group))
 
     def _batches(self, budget: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Tiles, their keys [tiles, Hkv, U] as rows of [Nk * Hkv, d], and the mask [tiles, 1, tile, 1, U]."""

@@ -14,11 +14,12 @@ from sksa_train.ops.visibility import Candidates, Indexer, Selection, Teacher
 
 _DENSE_TILE = 64
 _BATCH_KEYS, _BATCH_PAIRS = 4096, 2**16
+_BATCH_ELEMENTS = 2**22  # of the teacher's gathered keys, which should stay in cache
 PROBABILITY_FLOOR = 1e-12  # inside the teacher's logarithm
 
 
 def _batches(
-    candidates: Candidates, routes: Tensor | None, n_blocks: int, rows_per_key: float, dtype: torch.dtype
+    candidates: Candidates, routes: Tensor | None, n_blocks: int, rows_per_key: float, key_size: int, dtype: torch.dtype
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Rows, the blocks [tiles, U] that they cover, and the additive mask [tiles, tile, U]."""
     if routes is None:
@@ -38,7 +39,8 @@ def _batches(
     selection = Selection(routes, candidates)
     tile = cheapest_tile(selection, rows_per_key, 1)
     unions = selected_unions(selection, tile, n_blocks)
-    for part in tile_batches(unions.counts.tolist(), _BATCH_PAIRS // max(tile, 4) // candidates.block_size):
+    n_keys = min(_BATCH_PAIRS // max(tile, 4), _BATCH_ELEMENTS // key_size)
+    for part in tile_batches(unions.counts.tolist(), n_keys // candidates.block_size):
         if count := min(few_sizes(int(unions.counts[part].max())), unions.blocks.shape[1]):
             blocks = unions.blocks[part, :count].clamp(max=n_blocks - 1).long()
             rows = slice(part.start * tile, part.stop * tile)
@@ -78,7 +80,8 @@ def kl_and_gradients(
     d_key, d_weight = (torch.zeros(x.shape, dtype=dtype) for x in indexer[1:])
     # An index key is gathered and has its gradient added, and meets each index head in three products.
     rows_per_key = (teacher.query.shape[1] + 3 * indexer.query.shape[1]) / (teacher.key.shape[1] + 2)
-    for rows, blocks, mask in _batches(candidates, routes, len(indexer.key), rows_per_key, dtype):
+    key_size = teacher.key.shape[1:].numel()
+    for rows, blocks, mask in _batches(candidates, routes, len(indexer.key), rows_per_key, key_size, dtype):
         target = pooled_teacher(teacher, rows, blocks, mask, candidates.block_size)
         mass = target.sum(-1, keepdim=True)
         target /= mass.masked_fill(mass == 0, 1)
