@@ -52,7 +52,7 @@ class WarmUp:
             yield engine
 
 
-def _batch(engine: Engine, tokens: np.ndarray) -> Batch:
+def batch_of(engine: Engine, tokens: np.ndarray) -> Batch:
     n = len(tokens)
     kl_rows = {layer: n - own.first_position_with(1) for layer, own in engine.stage.config.routed_layers.items()}
     return Batch([Pack(np.array([n]), tokens, np.r_[tokens[1:], IGNORE])], Counts(n, n - 1, kl_rows), 0, n)
@@ -62,7 +62,7 @@ def cost(warm_up: WarmUp, _: float) -> None:
     """An update, in dense forwards of the same model without its head."""
     for rows in ("auto", "all"):
         with warm_up.engine(f"kl_rows={rows}") as engine:
-            batch, decoder = _batch(engine, warm_up.train[0]), engine.lm.model
+            batch, decoder = batch_of(engine, warm_up.train[0]), engine.lm.model
             tokens = torch.from_numpy(batch.packs[0].tokens).to(warm_up.mesh.device)[None]
             work = {
                 "forward": torch.no_grad()(lambda: read_batch(decoder, tokens, sparse=False)),  # noqa: B023
@@ -74,7 +74,7 @@ def cost(warm_up: WarmUp, _: float) -> None:
 
 @torch.no_grad()
 def _held_out_kl(engine: Engine, tokens: np.ndarray) -> float:
-    batch, measures = _batch(engine, tokens), Measures()
+    batch, measures = batch_of(engine, tokens), Measures()
     context = context_for(engine.recipe, engine.stage, 1, batch.packs[0], engine.mesh, kl_sample=EVERY_ROW)
     engine.deepspeed(batch.packs[0], Request(context, LossWeights(kl=1), batch.counts, False), measures)
     return float(measures["kl_loss"])
@@ -86,7 +86,7 @@ def learning(warm_up: WarmUp, minutes: float) -> None:
     dense: list[float] = []
     for rows in ("auto", "all"):
         with warm_up.engine(f"kl_rows={rows}") as engine:
-            batch = _batch(engine, warm_up.train[0])
+            batch = batch_of(engine, warm_up.train[0])
             seconds = best_times({"update": lambda: engine.update(1, batch, measure=False)}, 2)["update"]  # noqa: B023
         steps = max(2, round(60 * minutes / seconds))
         with warm_up.engine(
@@ -94,8 +94,8 @@ def learning(warm_up: WarmUp, minutes: float) -> None:
         ) as engine:
             start = time.perf_counter()
             for step, tokens in zip(range(1, steps + 1), cycle(warm_up.train), strict=False):
-                engine.update(step, _batch(engine, tokens), measure=False)
-            seconds, batches = time.perf_counter() - start, [_batch(engine, x) for x in warm_up.held_out]
+                engine.update(step, batch_of(engine, tokens), measure=False)
+            seconds, batches = time.perf_counter() - start, [batch_of(engine, x) for x in warm_up.held_out]
             dense = dense or [engine.lm_loss(steps, batch, sparse=False) for batch in batches]
             lost = [np.expm1(engine.lm_loss(steps, x, True) - y) for x, y in zip(batches, dense, strict=True)]
             kl = ", ".join(f"{_held_out_kl(engine, tokens):.3f}" for tokens in warm_up.held_out)

@@ -12,7 +12,7 @@ from sksa_train.ops.plan.tiles import round_up
 Tree = dict[str, Any]
 STEPS = 90
 BUDGET_STAGE = "chosen_budget"
-_SHARING = 3  # layers to an indexer
+_SHARING, _REACH = 3, 4  # layers to an indexer, and how far above its own they may lie
 _ROPE_DIM, _WIDEST_HEAD, _MOST_HEADS = 32, 128, 8
 _SHORT_LENGTH = 2048
 _SINKS, _WIDEST_WINDOW = 4, 128
@@ -26,12 +26,14 @@ def batch_size(config: ModelConfig) -> int:
 
 
 def indexer_layers(config: ModelConfig) -> list[int]:
-    """Only neighbours with the same RoPE choose alike, so only they share an indexer."""
-    flags, serving = [], 0
-    for previous, layer in zip((None, *config.layer_specs), config.layer_specs, strict=False):
-        shares = previous and previous.kind == layer.kind == "dense" and previous.rope == layer.rope
-        serving = serving + 1 if shares and serving < _SHARING else 1
-        flags.append(int(serving == 1))
+    """Only layers that lie close together and have the same RoPE choose alike, so only they share an indexer."""
+    flags, served = [], list[int]()
+    for index, layer in enumerate(config.layer_specs):
+        owner = config.layer_specs[served[0]] if served and index - served[0] <= _REACH else None
+        shares = layer.kind == "dense" and owner and owner.rope == layer.rope and len(served) < _SHARING
+        if layer.kind == "dense":
+            served = [*served, index] if shares else [index]
+        flags.append(int(not shares))
     return flags
 
 

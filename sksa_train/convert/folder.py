@@ -16,6 +16,7 @@ from sksa_train.data.tokenizer import load_tokenizer
 from sksa_train.errors import UserError
 from sksa_train.hf.carried.tokenizer import check_fits
 from sksa_train.hf.sources import Source, open_source, require_float
+from sksa_train.model.attention.kinds import UNCONVERTIBLE
 from sksa_train.parallel.rank_zero import say
 from sksa_train.recipe.loading import apply_override, load_recipe
 from sksa_train.train import run_folder
@@ -54,12 +55,15 @@ def _open_backbone(request: Request) -> Source:
     source = open_source(request.model, verify=False)
     config, length = source.config, request.seq_len
     require_float(source, request.model, "converted")
-    if config.mla and request.method != "dsa":
-        raise UserError(f"{request.model} has MLA, whose layers can only become DSA layers; leave out --method")
+    if request.method != "dsa" and (config.mla or "recurrent" in config.kinds):
+        has = "MLA" if config.mla else "recurrent layers"
+        raise UserError(f"{request.model} has {has}, and so no place for S-KSA's summary rows; leave out --method")
     if config.is_converted and not config.mla:
         raise UserError(f"{request.model} is converted already; `sksa-train export --budget` changes its budget")
-    if config.kinds == {"sliding"}:
-        raise UserError(f"every layer of {request.model} has a sliding window, so there is nothing to convert")
+    if config.kinds <= UNCONVERTIBLE:
+        raise UserError(
+            f"every layer of {request.model} has a sliding window or is recurrent, so there is nothing to convert"
+        )
     if not source.tokenizer:
         raise UserError(f"{request.model} has no tokenizer; save one in its folder")
     if length and not (SHORTEST <= length <= config.max_position_embeddings and length % 8 == 0):

@@ -64,6 +64,7 @@ class StockFamily(Family):
     config_class: ClassVar[str]
     fixed: ClassVar[Keys] = {}  # the options that its code has with no key to say so, where they are not the default
     rotates_partly: ClassVar[bool] = False  # whether its code heeds `partial_rotary_factor`
+    has_int8_form: ClassVar[bool] = True  # If not, an int8 export is of our own type.
     has_indexers: ClassVar[bool] = False  # whether its layers are DSA layers
     wrappers: ClassVar[tuple[str, ...]] = ()  # the multimodal types whose language model usually is of this family
 

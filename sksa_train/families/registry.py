@@ -8,6 +8,7 @@ from sksa_train.families.deepseek_v3 import DeepseekV3, Glm4MoeLite
 from sksa_train.families.deepseek_v32 import DeepseekV32, GlmMoeDsa
 from sksa_train.families.family import Family, StockFamily
 from sksa_train.families.gemma3 import Gemma3
+from sksa_train.families.gpt_oss import GptOss
 from sksa_train.families.keys.checks import SIZES, Keys, check_sizes, stated_keys
 from sksa_train.families.keys.rope import write_rope
 from sksa_train.families.keys.versions import FORMAT_VERSION, VERSION_KEY
@@ -18,6 +19,7 @@ from sksa_train.families.mixtral import Mixtral
 from sksa_train.families.phi3 import Phi3
 from sksa_train.families.qwen2 import Qwen2
 from sksa_train.families.qwen3 import Qwen3
+from sksa_train.families.qwen3_5 import Qwen35, Qwen35Moe
 from sksa_train.families.qwen3_moe import Qwen3Moe
 from sksa_train.families.sksa import Sksa
 from sksa_train.families.smollm3 import SmolLM3
@@ -41,6 +43,9 @@ STOCK_FAMILIES: tuple[StockFamily, ...] = (
     Glm4MoeLite(),
     DeepseekV32(),
     GlmMoeDsa(),
+    Qwen35(),
+    Qwen35Moe(),
+    GptOss(),
 )
 FAMILIES: dict[str, Family] = {
     name: family for family in (*STOCK_FAMILIES, Sksa(), Ksa()) for name in (family.model_type, *family.aliases)
@@ -51,7 +56,7 @@ WRAPPERS = {wrapper: family.model_type for family in STOCK_FAMILIES for wrapper 
 # These change no result of a stock model, or else its layers' specs hold what they say.
 _NOT_COMPARED = (
     *("family", "max_position_embeddings", "sparse", "summary", "sksa", "dsa"),
-    *("layers", "indexer_layers", "sliding_window", "rope", "sliding_rope", "rope_layers", "moe"),
+    *("layers", "indexer_layers", "sliding_window", "recurrent_layers", "rope", "sliding_rope", "rope_layers", "moe"),
 )
 
 
@@ -81,15 +86,15 @@ def read_config(file: Keys) -> ModelConfig:
         raise UserError(f"a value has the wrong type or size ({error})") from None
 
 
-def export_family(config: ModelConfig) -> Family:
+def export_family(config: ModelConfig, int8: bool = False) -> Family:
     """The model's own family if that computes it, or else another stock one that does, or else our own type."""
-    possible = (family for family in STOCK_FAMILIES if family.has_indexers == config.is_converted)
+    possible = (x for x in STOCK_FAMILIES if x.has_indexers == config.is_converted and (x.has_int8_form or not int8))
     candidates = sorted(possible, key=lambda family: family.model_type != config.family)
     return next((family for family in candidates if _computes(family, config)), FAMILIES[Sksa.model_type])
 
 
-def is_stock(config: ModelConfig) -> bool:
-    return isinstance(export_family(config), StockFamily)
+def is_stock(config: ModelConfig, int8: bool = False) -> bool:
+    return isinstance(export_family(config, int8), StockFamily)
 
 
 def _computes(family: StockFamily, config: ModelConfig) -> bool:
@@ -108,6 +113,7 @@ def _computation(config: ModelConfig) -> dict[str, Any]:
     ]
     values["softmax_scale"] = config.attention_scale
     values["attention_output_bias"] = config.attention_bias and config.attention_output_bias
+    values["deltanet"] = config.deltanet if "recurrent" in config.kinds else None
     if config.expert_layers:
         values["moe"] = replace(config.moe, layers=1)
     if len(config.expert_layers) == config.num_hidden_layers:

@@ -18,6 +18,7 @@ from sksa_train.errors import UserError
 from sksa_train.families.frequencies import scaled_frequencies
 from sksa_train.families.multimodal import language_model_keys
 from sksa_train.families.naming import Naming
+from sksa_train.families.recurrence import gated_delta_rule
 from sksa_train.families.registry import WRAPPERS, family_of, read_config
 from sksa_train.hf.carried.tokenizer import has_tokenizer
 from sksa_train.hf.files.block_scales import block_scales_of
@@ -153,6 +154,7 @@ class HuggingFaceSource:
         shapes = self._shapes
         # The naming that finds the most tensors is the files' own, or else the best one to name the fault in.
         naming = max(family_of(self.file).namings, key=lambda x: len(named_shapes(shapes, x).keys() & stored.keys()))
+        naming = naming._replace(transposed=False) if self._weights.scale_of else naming
         unused = [x for x in self._weights.check(named_shapes(shapes, naming), self.name) if not self._is_draft(x)]
         # Leaving out the other towers of a multimodal model has been announced already.
         if unused := [name for name in unused if not self.is_multimodal or name.startswith("model.layers.")]:
@@ -194,7 +196,7 @@ class HuggingFaceSource:
 
 def empty_model(config: ModelConfig, int8: bool, dtype: torch.dtype, device: torch.device | str = "meta") -> CausalLM:
     with torch.device(device):
-        return CausalLM(config, (Int8Factory if int8 else Factory)(scaled_frequencies), dtype)
+        return CausalLM(config, (Int8Factory if int8 else Factory)(scaled_frequencies, gated_delta_rule), dtype)
 
 
 def stored_tensors(config: ModelConfig, int8: bool, dtype: torch.dtype) -> dict[str, Tensor]:

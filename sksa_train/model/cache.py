@@ -35,11 +35,13 @@ class Cache:
         self.reserved = 0  # tokens per sequence
         self.sparse: bool | None = None  # A cache cannot change this, since dense passes store no index keys.
         self.stores: dict[tuple[Stream, ...], Store] = {}
+        self.states: dict[int, Sequence[Tensor]] = {}  # by recurrent layer; each has a row for each sequence
         self._shared = np.zeros((0, 0), dtype=np.int64)  # leading tokens that two beams have from one ancestor
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for store in self.stores.values() for arrays in store.arrays.values() for x in arrays)
+        held = (*(arrays for store in self.stores.values() for arrays in store.arrays.values()), *self.states.values())
+        return sum(x.nbytes for arrays in held for x in arrays)
 
     def reserve(self, counts: np.ndarray, config: ModelConfig) -> None:
         """Prepare for this many more tokens in each sequence."""
@@ -93,6 +95,8 @@ class Cache:
         self.whole_lengths = self.whole_lengths[source]
         for store in self.stores.values():
             store.reorder(source, self.lengths, shared)
+        for layer, state in self.states.items():
+            self.states[layer] = [x[torch.from_numpy(source)] for x in state]
 
 
 class CachedView(ContinuingView):
@@ -116,6 +120,12 @@ class CachedView(ContinuingView):
         for index, items in enumerate(entries):
             store.write(owner, self._slots(array.streams, index), items)
         return store.arrays[owner]
+
+    def kept_state(self, layer: int) -> Sequence[Tensor | None]:
+        return self.decode_cache.states.get(layer, (None, None))
+
+    def keep_state(self, layer: int, state: Sequence[Tensor], whole_sizes: Sequence[int]) -> None:
+        self.decode_cache.states[layer] = state
 
     def _slots(self, streams: tuple[Stream, ...], index: int) -> Tensor:
         def make() -> Tensor:

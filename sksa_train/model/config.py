@@ -6,11 +6,12 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, Literal, Self
 
-from sksa_train.model.attention.kinds import KINDS, LayerSpec
+from sksa_train.model.attention.kinds import KINDS, UNCONVERTIBLE, LayerSpec
 from sksa_train.model.per_layer import MAX_LAYERS, Entry, Pattern, expand
 from sksa_train.model.sections import (
     MAX_POSITIONS,
     ConfigError,
+    DeltaNetConfig,
     DsaConfig,
     IndexerConfig,
     MlaConfig,
@@ -26,6 +27,7 @@ _PER_LAYER_KEYS = (
     "layers",
     "indexer_layers",
     "sliding_window",
+    "recurrent_layers",
     "rope_layers",
     "summary.window_chunks",
     "summary.group_size",
@@ -54,11 +56,13 @@ class ModelConfig(Section):
     family: str | None = None
     """The `model_type` that the model came from. It changes no result, and is a dense export's first choice of type."""
     layers: Pattern = "dense"
-    """Each layer's kind: dense, full, ksa, cksa, sksa or dsa. A layer with a `sliding_window` is always `sliding`."""
+    """Each layer's kind: dense, full, ksa, cksa, sksa or dsa. The next keys make one `sliding` or `recurrent`."""
     indexer_layers: Pattern = 1
     """Per S-KSA or DSA layer, 1 for an indexer of its own, and 0 to reuse the routes of the last layer of its kind."""
     sliding_window: Pattern = 0
     """Per layer, how many of the latest tokens a row reads, itself included; 0 for a layer that reaches all text."""
+    recurrent_layers: Pattern = 0
+    """Per layer, 1 for Gated DeltaNet in place of attention, with the sizes in `deltanet`."""
     sparse: bool = True
     """Whether S-KSA and DSA layers use their routes at inference. If not, they attend densely."""
     qk_norm: bool = True
@@ -67,6 +71,10 @@ class ModelConfig(Section):
     """Biases on the attention projections."""
     attention_output_bias: bool = True
     """Whether `attention_bias` covers the output projection too. In Qwen2 it does not."""
+    attention_gate: bool = False
+    """Multiply attention's result by a sigmoid, which each head's part of `q_proj` gives after its query."""
+    sink_logits: bool = False
+    """Each head has a learned logit in its text rows' softmax, whose share goes to no key, as in gpt-oss."""
     mlp_bias: bool = False
     """Biases on a dense MLP's projections."""
     hidden_act: Literal["silu", "gelu_pytorch_tanh"] = "silu"
@@ -91,6 +99,7 @@ class ModelConfig(Section):
     rope_layers: Pattern = 1
     """Per layer, 1 for RoPE, and 0 for a layer that rotates nothing, not even in its indexer."""
     mla: MlaConfig | None = None
+    deltanet: DeltaNetConfig | None = None
     summary: SummaryConfig = field(default_factory=SummaryConfig)
     sksa: SksaConfig = field(default_factory=SksaConfig)
     dsa: DsaConfig = field(default_factory=DsaConfig)
@@ -115,6 +124,9 @@ class ModelConfig(Section):
                 rope.check_fits(self.rotary_dim, section)
         if self.mla:
             self._check_mla(self.mla)
+        self._check_summaries_fit()
+        if "recurrent" in self.kinds and not self.deltanet:
+            raise ConfigError("deltanet", "is not set, but some layers are recurrent; give their sizes")
         self._check_conversion()
         if "sksa" in self.kinds:
             self._check_blocks()
@@ -126,20 +138,32 @@ class ModelConfig(Section):
         rule = f"in MLA every head has its own, so use {self.num_attention_heads}"
         self._require(self.num_key_value_heads == self.num_attention_heads, "num_key_value_heads", rule)
         self._require(not self.qk_norm, "qk_norm", "MLA has norms on its latents instead, so set it to false")
+        for key in ("attention_gate", "sink_logits"):
+            self._require(not getattr(self, key), key, "MLA has none")
         if others := self.kinds - {"dense", "dsa"}:
             raise ConfigError("layers", f"has a {min(others)} layer, but an MLA model's can only be dense or dsa")
 
+    def _check_summaries_fit(self) -> None:
+        named = [name for name in self.kinds if KINDS[name].needs_summaries]
+        if named and "recurrent" in self.kinds:
+            raise ConfigError(
+                "layers", f"names {min(named)}, whose summary rows would disturb a recurrent state; use dsa"
+            )
+        if named and self.attention_gate:
+            raise ConfigError("layers", f"names {min(named)}, but summary rows have no attention_gate; use dsa")
+
     def _check_conversion(self) -> None:
-        """Sliding layers stay as they are, so a kind that is named for them alone would silently not be there."""
-        free = [index for index, layer in enumerate(self.layer_specs) if layer.kind != "sliding"]
+        """Sliding and recurrent layers stay as they are, so a kind that is named for them alone would not be there."""
+        free = [index for index, layer in enumerate(self.layer_specs) if layer.kind not in UNCONVERTIBLE]
         named = {str(name) for name in self.per_layer["layers"] if not KINDS[str(name)].is_stock}
         # An export calls a sliding layer among summary rows a Full one, which it is but for its window.
         if not (lost := named - self.kinds - ({"full"} if self.has_summaries else set())):
             return
-        if not free:
+        if not free and "recurrent" not in self.kinds:
             problem = "every layer has a sliding window, so there is nothing to convert; to lift the windows and train"
             raise ConfigError("layers", f"names {min(lost)}, but {problem} without them, set sliding_window to 0")
-        raise ConfigError("layers", f"names {min(lost)} only for sliding layers, which stay so; the others are {free}")
+        fixed = " or ".join(sorted(self.kinds & UNCONVERTIBLE))
+        raise ConfigError("layers", f"names {min(lost)} only for {fixed} layers, which stay so; the others are {free}")
 
     def _check_blocks(self) -> None:
         block, chunk = self.sksa.block_size, self.summary.chunk_size
@@ -186,7 +210,7 @@ class ModelConfig(Section):
         kind, has_experts = KINDS[name], self.number_of_layer("moe.layers", index, 0, 1) and self.moe.experts
         routed = getattr(self, kind.indexer.section) if kind.indexer else None
         rope = self.sliding_rope if name == "sliding" and self.sliding_rope else self.rope
-        rotates = self.number_of_layer("rope_layers", index, 0, 1)
+        rotates = self.number_of_layer("rope_layers", index, 0, 1) and name != "recurrent"
         pattern, sharing = kind.pattern(self, index), (index in self._lenders, index in self._lenders.values())
         return LayerSpec(name, pattern, routed, rope if rotates else None, bool(has_experts), *sharing)
 
@@ -206,8 +230,12 @@ class ModelConfig(Section):
     def _kind_names(self) -> tuple[str, ...]:
         if unknown := [name for name in self.per_layer["layers"] if name not in KINDS]:
             raise ConfigError("layers", f"names the kind {unknown[0]!r}; use {', '.join(KINDS)}")
-        names = enumerate(map(str, self.per_layer["layers"]))
-        return tuple("sliding" if self.number_of_layer("sliding_window", index, 0) else name for index, name in names)
+        return tuple(map(self._kind_name, range(self.num_hidden_layers)))
+
+    def _kind_name(self, index: int) -> str:
+        if self.number_of_layer("recurrent_layers", index, 0, 1):
+            return "recurrent"
+        return "sliding" if self.number_of_layer("sliding_window", index, 0) else str(self.per_layer["layers"][index])
 
     @cached_property
     def kinds(self) -> frozenset[str]:

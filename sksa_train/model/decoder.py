@@ -13,6 +13,7 @@ from sksa_train.model.attention.block import Attention
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.context import ForwardContext, LayerState, Losses, SharedRoutes
+from sksa_train.model.delta_net import GatedDeltaNet
 from sksa_train.model.feed_forward.mlp import MLP
 from sksa_train.model.feed_forward.router import MixtureOfExperts
 from sksa_train.model.inference import read_batch
@@ -29,7 +30,10 @@ class DecoderLayer(nn.Module):
         super().__init__()
         width, eps, zero_centered = config.hidden_size, config.rms_norm_eps, config.zero_centered_norms
         self.input_layernorm = ResidualNorm(width, eps, factory.arithmetic, zero_centered)
-        self.self_attn = Attention(config, index, factory)
+        is_recurrent = config.layer_specs[index].kind == "recurrent"
+        self.mixer_name = "linear_attn" if is_recurrent else "self_attn"  # of the block that mixes rows
+        mixer = (factory.delta_net or GatedDeltaNet) if is_recurrent else Attention
+        self.add_module(self.mixer_name, mixer(config, index, factory))
         # As in Llama, this is the norm before the feed-forward block.
         self.post_attention_layernorm = ResidualNorm(width, eps, factory.arithmetic, zero_centered)
         self.mlp = (MixtureOfExperts if config.layer_specs[index].has_experts else MLP)(config, factory)
@@ -38,7 +42,7 @@ class DecoderLayer(nn.Module):
 
     def forward(self, hidden: Tensor, context: ForwardContext, state: LayerState) -> tuple[Tensor, Losses]:
         hidden, normed = self.input_layernorm(hidden, None, context.backend)
-        update, losses = self.self_attn(normed, context, state)
+        update, losses = getattr(self, self.mixer_name)(normed, context, state)
         if self.attention_output_norm:
             update = self.attention_output_norm(update)
         hidden, normed = self.post_attention_layernorm(hidden, update, context.backend)

@@ -136,6 +136,27 @@ class MlaConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig(Section):
+    key_heads: int = 16
+    """Heads of queries and keys."""
+    value_heads: int = 32
+    """Heads of values, each with a state of its own."""
+    key_dim: int = 128
+    """The width of a query and of a key."""
+    value_dim: int = 128
+    """The width of a value."""
+    conv_size: int = 4
+    """How many of the latest tokens the convolution reads."""
+
+    def __post_init__(self) -> None:
+        self._require_width("key_heads", "value_heads", "key_dim", "value_dim", "conv_size")
+        self._require_at_most(WIDEST_HEAD, "key_dim", "value_dim", "conv_size")
+        self._require(
+            self.value_heads % self.key_heads == 0, "key_heads", f"it must divide value_heads ({self.value_heads})"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class SummaryConfig(Section):
     chunk_size: int = 8
     """C: text tokens per summary row."""
@@ -272,6 +293,14 @@ class MoeConfig(Section):
     """Multiplies the chosen experts' weights."""
     shared_intermediate_size: int = 0
     """The width of an MLP that every row goes through besides its experts; 0 for none."""
+    shared_gate: bool = False
+    """Multiply that MLP's output by a sigmoid of the row."""
+    bias: bool = False
+    """Biases on the router and on the experts' projections."""
+    swiglu_limit: float | None = None
+    """If set, experts have gpt-oss's gate: g sigmoid(alpha g) (u + 1), with g and the size of u held to this."""
+    swiglu_alpha: float = 1.702
+    """That alpha."""
 
     def __post_init__(self) -> None:
         self._require(0 <= self.experts <= MAX_EXPERTS, "experts", f"use 0 to {MAX_EXPERTS}")
@@ -283,6 +312,10 @@ class MoeConfig(Section):
             self._require_at_most(self.groups, "top_groups")
             self._require(
                 0 <= self.shared_intermediate_size <= MAX_WIDTH, "shared_intermediate_size", "use a width, or 0"
+            )
+            self._require_positive("swiglu_alpha", *["swiglu_limit"] * (self.swiglu_limit is not None))
+            self._require(
+                not self.shared_gate or self.shared_intermediate_size > 0, "shared_gate", "it needs a shared MLP"
             )
             if self.top_groups < self.groups:
                 size, rest = divmod(self.experts, self.groups)

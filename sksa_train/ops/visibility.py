@@ -67,3 +67,4 @@ class Teacher(NamedTuple):
     lse: Tensor | None  # [N, H] fp32; None normalises over the very keys that the loss covers
     scale: float
     pooling: str = "max"  # over a block's keys, after the head mean: "max" or "sum"
+    sink_logits: Tensor | None = None  # [H]; `lse` counts them, so they are only for whoever works that out

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from sksa_train.model.context import LayerState
 from sksa_train.model.feed_forward.experts import Experts
+from sksa_train.model.layers.tensor_parallel import TensorParallel
+from sksa_train.model.sections import MoeConfig
 from sksa_train.ops.experts.grouped import Dispatch, LinearMap
 
 
 class ShardedExperts(Experts):
     """Rank r of the group holds experts r x `count` to (r + 1) x `count`."""
 
-    def __init__(self, count: int, hidden_size: int, intermediate_size: int, group: Any) -> None:
-        super().__init__(count, hidden_size, intermediate_size)
+    def __init__(self, moe: MoeConfig, hidden_size: int, tp: TensorParallel, group: Any) -> None:
+        super().__init__(moe, hidden_size, tp, group.size())
         self.group = group
 
     def forward(self, x: Tensor, weights: Tensor, state: LayerState) -> Tensor:

@@ -8,9 +8,11 @@ from megatron.core import ModelParallelConfig, tensor_parallel
 from torch import Tensor, nn
 
 from sksa_train.families.frequencies import scaled_frequencies
+from sksa_train.families.recurrence import gated_delta_rule
 from sksa_train.model.feed_forward.experts import Experts
 from sksa_train.model.layers.factory import Factory
 from sksa_train.model.layers.tensor_parallel import TensorParallel
+from sksa_train.model.sections import MoeConfig
 from sksa_train.ops.matmul import linear, prefers_onednn
 from sksa_train.ops.plan.tiles import round_up
 from sksa_train.parallel.experts import ShardedExperts
@@ -51,7 +53,7 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
 
 class MegatronFactory(Factory):
     def __init__(self, mesh: Mesh, dtype: torch.dtype) -> None:
-        super().__init__(scaled_frequencies)
+        super().__init__(scaled_frequencies, gated_delta_rule)
         self.tp, self.ep = _TensorParallelGroup(mesh.tp), mesh.ep
         # "CPU initialisation" only means that the layers allocate on the default device.
         config = ModelParallelConfig(
@@ -72,8 +74,8 @@ class MegatronFactory(Factory):
     def new_embedding(self, vocab_size: int, width: int) -> nn.Module:
         return Embedding(round_up(vocab_size, self.tp.size * _VOCABULARY_ALIGNMENT), width, **self._options)
 
-    def new_experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
-        sizes = (count // self.ep.size(), hidden_size, intermediate_size // self.tp.size)
+    def new_experts(self, moe: MoeConfig, hidden_size: int) -> nn.Module:
+        sizes = (moe, hidden_size, self.tp)
         return Experts(*sizes) if self.ep.size() == 1 else ShardedExperts(*sizes, self.ep)
 
 

@@ -96,6 +96,15 @@ class _PrefillView(ShardedView):
             store.write((layer, array.name), self.tensor(origin + kept, torch.int64), gather.fetch(*items))
         return super().fetch(layer, array, *entries)
 
+    def keep_state(self, layer: int, state: Sequence[Tensor], whole_sizes: Sequence[int]) -> None:
+        """Every rank gets all heads, since later tokens run on all of them."""
+        mine, wholes = self.own_heads(whole_sizes[0]), []
+        for x, size in zip(state, whole_sizes, strict=True):
+            whole = x.new_zeros(len(x), size, *x.shape[2:])
+            whole.narrow(1, mine.start * size // whole_sizes[0], x.shape[1]).copy_(x)
+            wholes.append(self.sum_over_shards(whole))
+        self.decode_cache.states[layer] = wholes
+
     def _still_read(self, stream: Stream) -> tuple[np.ndarray, Gather]:
         def make() -> tuple[np.ndarray, Gather]:
             segment, item = self.all_segments.items(stream.unit)
@@ -137,6 +146,7 @@ class _StepView(CachedView):
         self, query: Tensor, key: Tensor, value: Value, visibility: Visibility, options: OperatorOptions
     ) -> Attended:
         cache = self.decode_cache
+        options = options._replace(sink_logits=None) if cache.group.rank() else options  # They count once.
         return merge_softmaxes(attend(query, key, value, cache.local(visibility), **options._asdict()), cache.group)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from sksa_train.model.sequence.streams import Segments, Stream, padded_lengths, starts_of
 from sksa_train.model.sequence.view import Reach, View
+from sksa_train.parallel.head_exchange import HeadExchange, heads_of
 from sksa_train.parallel.zigzag import zigzag
 
 
@@ -32,6 +33,29 @@ class ShardedView(View):
         total = x.detach().clone()
         dist.all_reduce(total, group=self.group)
         return total
+
+    @property
+    def run_lengths(self) -> np.ndarray:
+        return self.padded
+
+    def to_whole_documents(self, x: Tensor) -> Tensor:
+        return self._head_exchange(x.shape[1]).to_documents(x)
+
+    def own_heads(self, n_heads: int) -> slice:
+        return heads_of(self.group.rank(), self.group.size(), n_heads)
+
+    def to_own_rows(self, x: Tensor, n_heads: int) -> Tensor:
+        return self._head_exchange(n_heads).to_rows(x)
+
+    def _head_exchange(self, n_heads: int) -> HeadExchange:
+        def make() -> HeadExchange:
+            holders = self.segment_rank[self.all_segments.items(1)[0]]
+            order = np.argsort(holders, kind="stable")
+            return HeadExchange(
+                holders, self.tensor(order, torch.int64), self.tensor(order.argsort(), torch.int64), n_heads, self.group
+            )
+
+        return self.cached(("head exchange", n_heads), make)
 
     def _reach(self, stream: Stream) -> Reach:
         segments, me = self.all_segments, self.group.rank()

@@ -46,11 +46,12 @@ def calibrate(model: CausalLM, ids: Tensor, dtype: torch.dtype) -> Smoothing:
     smoothing, hooks = Smoothing(), []
     for index, layer in enumerate(model.model.layers):
         smoother = _LayerSmoother(smoothing, index, layer, dtype)
-        watchers = {"self_attn": smoother.input_norm, "mlp": smoother.post_attention_norm}
+        watchers = {str(layer.mixer_name): smoother.input_norm, "mlp": smoother.post_attention_norm}
         for name, module in layer.named_modules():
             if isinstance(module, MLP):  # the layer's own, or its shared experts
                 watchers[f"{name}.down_proj"] = partial(smoother.mlp, name)
-        if index in model.config.expert_layers:
+        # A clamped gate does not scale with its up projection.
+        if index in model.config.expert_layers and model.config.moe.swiglu_limit is None:
             watchers["mlp.experts"] = smoother.experts
         for name, watch in watchers.items():
             hooks.append(layer.get_submodule(name).register_forward_pre_hook(partial(_with_inputs, watch)))
@@ -124,7 +125,7 @@ class _LayerSmoother:
         self._multiply(readers, scales)
 
     def input_norm(self, x: Tensor, *_: Any) -> None:
-        self._norm("input_layernorm", "self_attn", x)
+        self._norm("input_layernorm", self.layer.mixer_name, x)
 
     def post_attention_norm(self, x: Tensor, *_: Any) -> None:
         self._norm("post_attention_layernorm", "mlp", x)
@@ -146,5 +147,7 @@ class _LayerSmoother:
             rows = x[chose_it.index_fill(0, shared, True)]
             per_expert.append(channel_scales(_peaks(swiglu(linear(rows, gate), linear(rows, up))), [down]))
         scales = torch.stack(per_expert)  # [E, I]
-        self._multiply(["mlp.experts.gate_up_proj"], torch.stack([torch.ones_like(scales), 1 / scales], 1)[..., None])
+        on_up = torch.stack([torch.ones_like(scales), 1 / scales], 1)
+        self._multiply(["mlp.experts.gate_up_proj"], on_up[..., None])
+        self._multiply(["mlp.experts.gate_up_proj_bias"], on_up)
         self._multiply(["mlp.experts.down_proj"], scales[:, None])

@@ -15,8 +15,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from sksa_train.families.frequencies import scaled_frequencies
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.context import LayerState
+from sksa_train.model.feed_forward.experts import Experts
 from sksa_train.model.layers.factory import Factory
+from sksa_train.model.layers.int8 import Int8Arithmetic, Int8Experts
 from sksa_train.model.layers.tensor_parallel import TensorParallel
+from sksa_train.model.sections import MoeConfig
 
 
 class _TensorParallelGroup(TensorParallel):
@@ -72,6 +75,18 @@ class FusedExperts(nn.Module):
         yield from (getattr(owner, filled) for filled in owner.load_weights(named))
 
 
+class _OwnExperts(Experts):
+    """For gpt-oss's, which each of vLLM's kernels wants laid out in another way. Like those, it sums over the ranks."""
+
+    def forward(self, x: Tensor, weights: Tensor, state: LayerState) -> Tensor:
+        return get_tp_group().all_reduce(super().forward(x, weights, state))
+
+
+class _OwnInt8Experts(Int8Experts):
+    def forward(self, x: Any, weights: Tensor, state: LayerState) -> Tensor:
+        return get_tp_group().all_reduce(super().forward(Int8Arithmetic().operand(x, "auto"), weights, state))
+
+
 class ServingFactory(Factory):
     """An int8 export's layers round their own inputs, so the arithmetic between them stays in floating point."""
 
@@ -79,6 +94,7 @@ class ServingFactory(Factory):
         super().__init__(scaled_frequencies)
         self.settings, self.config, self.tp = settings, config, _TensorParallelGroup()
         self._expert_layers, self._numbers = iter(config.expert_layers), count()
+        self.delta_net = self._recurrent_block
 
     def _options(self, bias: bool, quantized: bool = True) -> dict[str, Any]:
         quantization = self.settings.quant_config if quantized else None
@@ -97,5 +113,13 @@ class ServingFactory(Factory):
     def new_embedding(self, vocab_size: int, width: int) -> nn.Module:
         return VocabParallelEmbedding(vocab_size, width)
 
-    def new_experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
-        return FusedExperts(self.settings, self.config, next(self._expert_layers))
+    def new_experts(self, moe: MoeConfig, hidden_size: int) -> nn.Module:
+        layer = next(self._expert_layers)
+        if moe.swiglu_limit is None and not moe.bias:
+            return FusedExperts(self.settings, self.config, layer)
+        return (_OwnInt8Experts if self.settings.quant_config else _OwnExperts)(moe, hidden_size, self.tp)
+
+    def _recurrent_block(self, config: ModelConfig, layer: int, _: Factory) -> nn.Module:
+        from sksa_train.serve.recurrent import ServedDeltaNet  # It brings many kernels, which others need not import.
+
+        return ServedDeltaNet(self.settings, config, layer)

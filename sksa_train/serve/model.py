@@ -58,7 +58,7 @@ class ServedModel(nn.Module):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         scales, _ = self.settings.model_config.hf_config.block_scales()
-        return load_weights(self, decoded(weights, scales), self.shape, self.tp)
+        return load_weights(self, decoded(weights, scales, self.settings.model_config.dtype), self.shape, self.tp)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.model.embed_tokens(input_ids)
@@ -76,7 +76,7 @@ class ServedModel(nn.Module):
         return nn.functional.pad(hidden, (0, 0, 0, n_padding)) if n_padding else hidden
 
     def _view(self, batches: dict[str, CommonAttentionMetadata], input_ids: Tensor) -> View:
-        batch = next(iter(batches.values()))  # They differ only in their block tables.
+        batch = batches[next(iter(self.cache_layers.values()))[0].name]  # Ours differ only in their block tables.
         counts = np.diff(batch.query_start_loc_cpu.numpy())
         if counts.max() > 1 or len(counts) != len(input_ids):
             stop = batch.seq_lens_cpu_upper_bound.numpy().astype(np.int64)  # exact, without speculation

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 SUPPORTED = "0.36"  # The cache's interfaces change from one release to the next.
 _ARCHITECTURES = {"sksa": "SksaForCausalLM", "ksa": "KsaForCausalLM"}
+_HYBRID = "SksaHybridForCausalLM"  # An export with recurrent layers is renamed to this.
 
 
 def _is_supported() -> bool:
@@ -33,15 +34,18 @@ class _Export:
 
     @staticmethod
     def verify_and_update_model_config(settings: "ModelConfig") -> None:
-        from sksa_train.serve.settings import adopt
+        from sksa_train.serve.settings import adopt, model_config, rename
 
+        if "recurrent" in model_config(settings).kinds:
+            rename(settings, _HYBRID)
         adopt(settings)
 
     @staticmethod
     def verify_and_update_config(settings: "VllmConfig") -> None:
-        from sksa_train.serve.settings import refuse_unsupported
+        from sksa_train.serve.settings import keep_states_in_fp32, refuse_unsupported
 
         refuse_unsupported(settings)
+        keep_states_in_fp32(settings)
 
 
 class _Qwen3:
@@ -70,7 +74,8 @@ def register() -> None:
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
     MODELS_CONFIG_MAP.setdefault("Qwen3ForCausalLM", _Qwen3)
-    for architecture in _ARCHITECTURES.values():
+    classes = dict.fromkeys(_ARCHITECTURES.values(), "model:ServedModel") | {_HYBRID: "hybrid:ServedHybridModel"}
+    for architecture, served_by in classes.items():
         MODELS_CONFIG_MAP[architecture] = _Export
         if architecture not in ModelRegistry.get_supported_archs():
-            ModelRegistry.register_model(architecture, "sksa_train.serve.model:ServedModel")
+            ModelRegistry.register_model(architecture, f"sksa_train.serve.{served_by}")

@@ -34,6 +34,12 @@ def adopt(settings: ModelSettings) -> None:
         settings.max_model_len = min(settings.max_model_len, config.max_position_embeddings, *config.longrope_switches)
 
 
+def keep_states_in_fp32(settings: VllmConfig) -> None:
+    """As recurrent layers were trained. vLLM would round their states to the model's dtype after every step."""
+    if settings.model_config.is_hybrid and settings.cache_config.mamba_ssm_cache_dtype == "auto":
+        settings.cache_config.mamba_ssm_cache_dtype = "float32"
+
+
 def refuse_unsupported(settings: VllmConfig) -> None:
     if unsupported := list(_unsupported(settings)):
         raise ValueError(f"an export of sksa-train cannot be served with {', or with '.join(unsupported)}")
@@ -55,6 +61,7 @@ def _unsupported(settings: VllmConfig) -> Iterator[str]:
         "cache offloading (--kv-offloading-size)": settings.cache_config.kv_offloading_size,
         "adapters (--enable-lora); merge them into the export": settings.lora_config,
         "embeddings as input (--enable-prompt-embeds)": model.enable_prompt_embeds,
+        "ReplaySSM (--use-replayssm)": settings.cache_config.use_replayssm,
         "pooling (--runner pooling)": model.runner_type == "pooling",
     }
     yield from (feature for feature, is_asked in asked.items() if is_asked)

@@ -1,7 +1,9 @@
 """Filling the served model from an export's tensors."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
@@ -10,19 +12,21 @@ from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING,
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.layers.tensor_parallel import TensorParallel
 from sksa_train.model.roles import declared_roles, named_tensors
-from sksa_train.serve.layers import FusedExperts
 
 
-def decoded(weights: Iterable[tuple[str, Tensor]], scales: BlockScales | None) -> Iterator[tuple[str, Tensor]]:
-    """Of a weight in blocks and its scales, whichever comes first waits for the other. They lie in one file."""
+def decoded(
+    weights: Iterable[tuple[str, Tensor]], scales: BlockScales | None, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """Of a weight's numbers and its scales, whichever comes first waits for the other. They lie in one file."""
     waiting: dict[str, Tensor] = {}
     for name, tensor in weights:
         if not scales or not (tensor.dtype == scales.dtype or name.endswith(scales.suffix)):
             yield name, tensor
             continue
-        waiting[name], weight = tensor, name.removesuffix(scales.suffix)
-        if weight in waiting and weight + scales.suffix in waiting:
-            yield weight, scales.decode(waiting.pop(weight), waiting.pop(weight + scales.suffix))
+        waiting[name], weight = tensor, name.removesuffix(scales.suffix).removesuffix(scales.numbers_suffix)
+        numbers, grid = weight + scales.numbers_suffix, weight + scales.suffix
+        if numbers in waiting and grid in waiting:
+            yield weight, scales.decode_as(waiting.pop(numbers), waiting.pop(grid), dtype)
 
 
 def _as_in_model(weights: Iterable[tuple[str, Tensor]], config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
@@ -39,13 +43,14 @@ def load_weights(
     model: nn.Module, weights: Iterable[tuple[str, Tensor]], config: ModelConfig, tp: TensorParallel
 ) -> set[str]:
     """Returns the parameters' names. vLLM looks for missing ones only in a model that is not quantised."""
-    modules, roles = dict(model.named_modules()), declared_roles(model)
+    loaders: dict[str, Any] = {f"{name}.": x.load for name, x in model.named_modules() if hasattr(x, "load")}
+    roles = declared_roles(model)
     parameters = {name: x for name, x in named_tensors(model) if isinstance(x, nn.Parameter) or name in roles}
     filled = set()
     for name, tensor in _as_in_model(weights, config):
-        owner, _, own_name = name.rpartition(".")
-        if isinstance(module := modules.get(owner), FusedExperts):
-            filled |= set(map(id, module.load(own_name, tensor)))
+        # vLLM's experts and its recurrent block have names of their own for what they hold.
+        if owner := next((x for x in loaders if name.startswith(x)), None):
+            filled |= set(map(id, loaders[owner](name.removeprefix(owner), tensor)))
             continue
         if name not in parameters:
             raise ValueError(f"the export has the tensor {name}, which the model of its config.json does not")

@@ -10,6 +10,7 @@ from sksa_train.convert.samples import Wanted, choose_length, write_samples
 from sksa_train.convert.search import Loss, cheapest
 from sksa_train.data.corpus import Corpus, write_corpus
 from sksa_train.data.tokenizer import load_tokenizer
+from sksa_train.families.registry import read_config
 from sksa_train.hf.sources import open_source
 from sksa_train.recipe.schema import Recipe
 from sksa_train.recipe.validation import validated
@@ -22,8 +23,14 @@ def published(case, folder):
     return open_source(folder).config
 
 
-@pytest.mark.parametrize("method", ["dsa", "sksa"])
-@pytest.mark.parametrize("case", [name for name in CASES if "v0.1" not in name])
+# MLA has sizes of its own, and recurrent layers take no summary rows.
+GROUPED = [name for name, case in CASES.items() if "v0.1" not in name and not read_config(case.file).mla]
+
+
+@pytest.mark.parametrize(
+    ("case", "method"),
+    [*((x, "dsa") for x in GROUPED), *((x, "sksa") for x in GROUPED if not CASES[x].recurrent_layers)],
+)
 def test_a_published_model_gets_indexers_that_start_from_it_and_add_a_tenth_to_its_cache(case, method, tmp_path):
     config = published(case, tmp_path)
     paths = {"output_dir": str(tmp_path / "run"), "init": str(tmp_path), "data": {"train": "text"}}
@@ -40,6 +47,8 @@ def test_only_neighbours_with_the_same_rope_share_an_indexer(tmp_path):
     assert indexer_layers(published("Qwen2.5-7B", tmp_path / "a")) == [1, 0, 0] * 9 + [1]
     assert indexer_layers(published("SmolLM3-3B", tmp_path / "b")) == [1, 0, 0, 1] * 9
     assert set(indexer_layers(published("Gemma-3-27B", tmp_path / "c"))) == {1}
+    assert indexer_layers(published("Qwen3.5-9B", tmp_path / "d"))[3::4] == [1, 0] * 4
+    assert indexer_layers(published("gpt-oss-20b", tmp_path / "e"))[1::2] == [1, 0, 0] * 4
 
 
 def test_the_cheapest_budget_within_the_margin_is_found_in_few_trials():

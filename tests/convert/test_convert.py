@@ -176,6 +176,9 @@ def test_models_with_nothing_to_convert_and_folders_of_others_are_refused(conver
     save_model(tmp_path / "windowed", "Mistral-7B-v0.1")
     with pytest.raises(UserError, match="nothing to convert"):
         convert(tmp_path / "windowed")
+    save_model(tmp_path / "hybrid", "Qwen3.5-9B")
+    with pytest.raises(UserError, match="has recurrent layers, and so no place for S-KSA"):
+        convert(tmp_path / "hybrid", method="sksa")
     bare = shutil.copytree(inputs / "model", tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     with pytest.raises(UserError, match="has no tokenizer"):
         convert(bare)

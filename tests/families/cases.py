@@ -27,6 +27,7 @@ class Case(NamedTuple):
     published: dict
     tiny: dict
     sliding_layers: int = 0  # of the published model
+    recurrent_layers: int = 0
 
     @property
     def file(self):
@@ -60,6 +61,13 @@ TINY_MLA |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "top
 _TINY_YARN = _YARN | {"factor": 8, "original_max_position_embeddings": 32}
 # With many heads, no key's score is exactly 0, and so none tie.
 _TINY_DSA = {"index_topk": 16, "index_n_heads": 32, "index_head_dim": 8}
+_OSS_YARN = {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
+_QWEN35 = sizes("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, 262144, head_dim=256, full_attention_interval=4)
+_QWEN35["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+_QWEN35["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+_TINY_QWEN35 = {"num_hidden_layers": 4, "head_dim": 16, "full_attention_interval": 2, "linear_num_key_heads": 2}
+# In narrower heads, the norm behind the recurrence blows up rounding errors twenty times as much.
+_TINY_QWEN35 |= {"linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 24}
 CASES = {
     "DeepSeek-V3": Case(_DEEPSEEK, TINY_MLA | {"rope_scaling": _TINY_YARN}),
     "GLM-4.7-Flash": Case(
@@ -73,6 +81,26 @@ CASES = {
     "GLM-5": Case(
         sizes("glm_moe_dsa", 154880, 6144, 12288, 78, 64, 64, 202752, **_GLM, indexer_rope_interleave=True),
         TINY_MLA | _TINY_DSA | {"index_topk_pattern": "FSF", "n_shared_experts": 2},
+    ),
+    "Qwen3.5-9B": Case(_QWEN35, _TINY_QWEN35, recurrent_layers=24),
+    "Qwen3.5-35B-A3B": Case(
+        _QWEN35
+        | {"model_type": "qwen3_5_moe_text", "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2},
+        _TINY_QWEN35
+        | {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+            "shared_expert_intermediate_size": 12,
+        },
+        recurrent_layers=30,
+    ),
+    "gpt-oss-20b": Case(
+        sizes("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 131072, head_dim=64, num_local_experts=32, rope_theta=150000)
+        | {"rope_scaling": _OSS_YARN | {"original_max_position_embeddings": 4096}, "sliding_window": 128},
+        {"num_hidden_layers": 6, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0}
+        | {"rope_scaling": _OSS_YARN | {"original_max_position_embeddings": 8}, "sliding_window": WINDOW},
+        sliding_layers=12,
     ),
     "Qwen3-4B": Case(
         sizes("qwen3", 151936, 2560, 9728, 36, 32, 8, 40960, **_QWEN3, tie_word_embeddings=True), {"head_dim": 16}
@@ -131,8 +159,10 @@ def save_random(folder, file, model_class=transformers.AutoModelForCausalLM, **o
     """transformers' model, with no norm or bias at its initial value. The config stays as `file` spells it."""
     torch.manual_seed(0)
     model = model_class.from_config(write_config(folder, file), dtype=torch.float32)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         parameter.data.normal_(float(parameter.dim() == 1 and parameter.detach().mean().round()), 0.15)
+        if name.endswith("A_log"):  # Otherwise a state would forget all within a few tokens.
+            parameter.data.uniform_(-5, 0)
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             bias.normal_(0, 0.15)

@@ -20,6 +20,7 @@ from sksa_train.families.registry import export_family, is_stock
 from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.remote_code.modeling_sksa import SksaForCausalLM
 from sksa_train.hf.sources import open_source, stored_shapes
+from sksa_train.model.attention.kinds import UNCONVERTIBLE
 from sksa_train.model.cache import Cache
 from sksa_train.quantize.report import Sample
 from sksa_train.quantize.w8a8 import Samples, quantize
@@ -55,7 +56,7 @@ def recipe_for(source, corpus):
 
     def layers(*kinds):
         chosen = cycle(kinds)
-        return {"layers": [next(chosen) if layer.kind == "dense" else "sliding" for layer in config.layer_specs]}
+        return {"layers": [next(chosen) if layer.kind == "dense" else layer.kind for layer in config.layer_specs]}
 
     distill = {"losses": {"lm": 1, "distill_logits": 2, "distill_attention": 3, "compress": 4}, "anneal_steps": 1}
     conversion = [
@@ -68,6 +69,8 @@ def recipe_for(source, corpus):
     if config.mla:  # Its layers can only become DSA layers, and then have a stock architecture.
         sizes = {"budget": 16, "heads": 32, "head_dim": 8, "rope_dim": 4}
         model, conversion = {}, [conversion[1] | {"model": {"layers": "dsa", "dsa": sizes}}, conversion[2]]
+    elif config.deltanet:  # Summary rows would disturb its states.
+        conversion = [conversion[1] | {"model": {"layers": "dsa", "indexer_layers": [1, 1, 0, 0]}}, conversion[2]]
     # The KL covers few rows, so that it seldom meets a product whose sign, and so whose gradient, rounding decides.
     first = {"name": "dense"} | ({"attention": "sparse"} if config.indexers else {})
     stages = [x | {"steps": 1, "lr": 0.01, "kl_rows": 30} for x in (first, *conversion * converts)]
@@ -120,7 +123,8 @@ def test_the_published_config_is_transformers_model_and_is_planned(name, tmp_pat
     n_biases = sum(x.numel() for name, x in theirs.named_buffers() if name.endswith("bias"))
     assert sum(np.prod(shape) for shape in stored_shapes(config).values()) == theirs.num_parameters() + n_biases
     assert config.max_position_embeddings == theirs.config.max_position_embeddings
-    assert [layer.kind for layer in config.layer_specs].count("sliding") == CASES[name].sliding_layers
+    kinds = [layer.kind for layer in config.layer_specs]
+    assert (kinds.count("sliding"), kinds.count("recurrent")) == CASES[name][2:]
     assert export_family(config).architecture == type(theirs).__name__
 
     stages = "[{name: only, steps: 1, lr: 0.1, losses: {%s: 1}}]" % ("lm" if config.kinds == {"sliding"} else "kl")
@@ -172,7 +176,7 @@ def test_the_trained_model_is_exported_and_decodes_through_its_cache(name, train
     with_indexers = {"deepseek_v3": "deepseek_v32", "glm4_moe_lite": "glm_moe_dsa"}.get(source.family, source.family)
     assert (model.config.family, open_source(run / "export").config.family) == (source.family, with_indexers)
     for before, after in zip(source.layer_specs, model.config.layer_specs, strict=True):
-        assert after.kind == "sliding" if before.kind == "sliding" else after.kind in ("sksa", "cksa", "dsa")
+        assert after.kind == before.kind if before.kind in UNCONVERTIBLE else after.kind in ("sksa", "cksa", "dsa")
     model_class = transformers.AutoModelForCausalLM if is_stock(model.config) else SksaForCausalLM
     exported = model_class.from_pretrained(run / "export")
     for length in (SWITCH, 90):
@@ -206,7 +210,8 @@ def test_int8_exports_of_the_dense_and_the_trained_model_stay_close(name, traine
         )
         assert 0 < error(rounded, exact) < 0.1
         assert not report.blocks or report.blocks.changed < 0.1 * report.blocks.total
-    assert {key for key in tensors_in(tmp_path / "0") if "_scale" not in key} == tensors_in(trained[name].source).keys()
+    if is_stock(open_source(tmp_path / "0").config, int8=True):
+        assert {x for x in tensors_in(tmp_path / "0") if "_scale" not in x} == tensors_in(trained[name].source).keys()
     if not open_source(tmp_path / "0").config.expert_layers:  # transformers' classes refuse int8 experts.
         monkeypatch.setattr("compressed_tensors.distributed.utils._force_single_threaded", True)
         stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "0")

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from sksa_train.families.frequencies import scaled_frequencies
+from sksa_train.families.recurrence import gated_delta_rule
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.layers.factory import Factory
@@ -31,15 +32,21 @@ EVERY_KIND = {
 }
 
 
+RECURRENT = {"layers": "dsa", "num_hidden_layers": 4, "recurrent_layers": [1, 0, 1, 0], "indexer_layers": [1, 1, 0, 0]}
+RECURRENT |= {"attention_gate": True, "deltanet": {"key_heads": 2, "value_heads": 4, "key_dim": 64, "value_dim": 24}}
+
+
 def config_with(**changes):
     merged = {key: EVERY_KIND.get(key, {}) | value for key, value in changes.items() if isinstance(value, dict)}
     return ModelConfig.from_dict(EVERY_KIND | changes | merged)
 
 
 def random_model(**changes):
-    model, generator = CausalLM(config_with(**changes), Factory(scaled_frequencies)), torch.Generator().manual_seed(0)
+    model = CausalLM(config_with(**changes), Factory(scaled_frequencies, gated_delta_rule))
+    generator = torch.Generator().manual_seed(0)
     for name, parameter in named_tensors(model):
         parameter.data.normal_(name.endswith("norm.weight"), 0.2, generator=generator)
+        parameter.data -= 3 * name.endswith("A_log")  # Otherwise a state would forget all within a few tokens.
     return model.eval().requires_grad_(False)
 
 

@@ -70,14 +70,43 @@ class Reference:
             self.has_indexer = config.per_layer["indexer_layers"][index]
             rope = (self.window and config.sliding_rope) or config.rope
             self.rope = rope if config.per_layer["rope_layers"][index] else None
-            out, *indexed = self.attention(self.norm("input_layernorm", hidden), layer, sparse)
-            if indexed:
-                routes[index], kl[index] = indexed
-            hidden = hidden + self.norm("attention_output_norm", self.linear("self_attn.o_proj", out.flatten(1)))
+            x = self.norm("input_layernorm", hidden)
+            if layer.kind == "recurrent":
+                update = self.delta_net(x)
+            else:
+                out, *indexed = self.attention(x, layer, sparse)
+                if indexed:
+                    routes[index], kl[index] = indexed
+                if config.attention_gate:
+                    out = out * self.heads("self_attn.q_proj", x).unflatten(1, (-1, 2))[:, :, 1].sigmoid()
+                update = self.linear("self_attn.o_proj", out.flatten(1))
+            hidden = hidden + self.norm("attention_output_norm", update)
             x = self.norm("post_attention_layernorm", hidden)
             hidden = hidden + self.norm("mlp_output_norm", self.mixture(x, index) if layer.has_experts else self.mlp(x))
         self.prefix = ""
         return self.norm("model.norm", hidden[self.text]) @ self.weights.get("lm_head.weight", table).T, routes, kl
+
+    def delta_net(self, x):
+        """One token at a time."""
+        sizes, own, parts = self.config.deltanet, f"{self.prefix}linear_attn.", []
+        for name, width in (("q", sizes.key_dim), ("k", sizes.key_dim), ("v", sizes.value_dim)):
+            y, taps = self.linear(f"linear_attn.in_proj_{name}", x), self.weights[f"{own}conv_{name}.weight"][:, 0]
+            windows = F.pad(y, (0, 0, sizes.conv_size - 1, 0)).unfold(0, sizes.conv_size, 1)
+            parts.append(F.silu((windows * taps).sum(2)).unflatten(1, (-1, width)))
+        group = sizes.value_heads // sizes.key_heads
+        q, k = (y.repeat_interleave(group, 1) for y in parts[:2])
+        q, k = (y / (y.square().sum(2, keepdim=True) + 1e-6).sqrt() for y in (q, k))
+        rate = self.weights[f"{own}A_log"].exp() * F.softplus(
+            self.linear("linear_attn.in_proj_a", x) + self.weights[f"{own}dt_bias"]
+        )
+        beta, outs = self.linear("linear_attn.in_proj_b", x).sigmoid(), []
+        state = x.new_zeros(sizes.value_heads, sizes.key_dim, sizes.value_dim)
+        for t, v in enumerate(parts[2]):
+            state = state * (-rate[t]).exp()[:, None, None]
+            state = state + torch.einsum("h,hk,hv->hkv", beta[t], k[t], v - torch.einsum("hkv,hk->hv", state, k[t]))
+            outs.append(torch.einsum("hkv,hk->hv", state, q[t]) / math.sqrt(sizes.key_dim))
+        normed = self.norm("linear_attn.norm", torch.stack(outs)).flatten(1)
+        return self.linear("linear_attn.out_proj", normed * F.silu(self.linear("linear_attn.in_proj_z", x)))
 
     def mlp(self, x, name="mlp"):
         gate = self.linear(f"{name}.gate_proj", x)
@@ -101,11 +130,24 @@ class Reference:
         weights = weights / weights.sum(-1, keepdim=True) if moe.renormalize else weights
         stacked = (self.weights[f"{self.prefix}mlp.experts.{name}_proj"] for name in ("gate_up", "down"))
         shared = self.mlp(x, "mlp.shared_experts") if moe.shared_intermediate_size else 0
+        shared = shared * self.linear("mlp.shared_expert_gate", x).sigmoid() if moe.shared_gate else shared
         return self.experts(x, weights * moe.routed_scale, *stacked) + shared
 
+    def into_experts(self, x):
+        return x
+
     def experts(self, x, weights, gate_up, down):
-        gate, up = torch.einsum("th,egih->gtei", x, gate_up)
-        return torch.einsum("te,tei,ehi->th", weights, F.silu(gate) * up, down)
+        moe, name = self.config.moe, f"{self.prefix}mlp.experts"
+        both = torch.einsum("th,egih->tegi", self.into_experts(x), gate_up)
+        gate, up = (both + self.weights.get(f"{name}.gate_up_proj_bias", 0)).unbind(2)
+        hidden = F.silu(gate) * up
+        if limit := moe.swiglu_limit:
+            gate = gate.clamp(max=limit)
+            hidden = gate * torch.sigmoid(moe.swiglu_alpha * gate) * (1 + up.clamp(-limit, limit))
+        out = torch.einsum("tei,ehi->teh", self.into_experts(hidden), down) + self.weights.get(
+            f"{name}.down_proj_bias", 0
+        )
+        return torch.einsum("te,teh->th", weights, out)
 
     def from_latents(self, x):
         """MLA's expanded form."""
@@ -129,6 +171,7 @@ class Reference:
         summaries, projected = self.summaries, []
         for name in "qkv":
             y = self.heads(f"self_attn.{name}_proj", x, f"self_attn.{name}_norm")
+            y = y.unflatten(1, (-1, 2))[:, :, 0] if name == "q" and self.config.attention_gate else y
             if mix := self.config.summary.mix_coeff:
                 own = self.heads(f"self_attn.{name}_proj_summary", x, f"self_attn.{name}_norm")
                 share = torch.tensor([mix * (row in summaries) for row in range(len(x))], dtype=x.dtype)[:, None, None]
@@ -157,7 +200,10 @@ class Reference:
             mask[row, text[w * chunk : t + 1] + summaries[m * size : w] + list(range(len(x), len(x) + m))] = True
             if self.window:
                 mask[row, [text[s] for s in range(t) if t - s >= self.window]] = False
-        out = ops.attention(q, k, v, mask, bias=bias)
+        sinks = self.weights.get(f"{self.prefix}self_attn.sinks")
+        if sinks is not None:  # Summary rows have none.
+            sinks = sinks[:, None] + torch.tensor([-1e30 * (row in summaries) for row in range(len(x))])
+        out = ops.attention(q, k, v, mask, bias=bias, sinks=sinks)
         if not (own := layer.routed):
             return (out,)
 
@@ -175,10 +221,10 @@ class Reference:
             kept = [b for b in range(n) if b in routes[-1] or not sparse]
             covered[t, kept] = True
             mask[row, [text[i] for i in range(n * block) if i // block not in kept]] = False
-        attention = ops.probabilities(q, k, mask).detach().mean(0)[text][:, text]
+        attention = ops.probabilities(q, k, mask, sinks=sinks).detach().mean(0)[text][:, text]
         by_block = attention[:, : scores.shape[1] * block].unflatten(1, (-1, block))
         target = by_block.amax(-1) if own.teacher_pooling == "max" else by_block.sum(-1)
-        return ops.attention(q, k, v, mask), routes, ops.row_kl(target, scores, covered)
+        return ops.attention(q, k, v, mask, sinks=sinks), routes, ops.row_kl(target, scores, covered)
 
     def pool(self, x, k, v):
         logits = torch.zeros(len(x), 1, dtype=x.dtype)

@@ -6,8 +6,18 @@ import torch
 import torch.nn.functional as F
 
 from sksa_train.families.frequencies import scaled_frequencies
+from sksa_train.families.recurrence import gated_delta_rule
 from sksa_train.model.attention import indexer_loss
-from sksa_train.model.config import DsaConfig, MlaConfig, ModelConfig, MoeConfig, RopeConfig, SksaConfig, SummaryConfig
+from sksa_train.model.config import (
+    DeltaNetConfig,
+    DsaConfig,
+    MlaConfig,
+    ModelConfig,
+    MoeConfig,
+    RopeConfig,
+    SksaConfig,
+    SummaryConfig,
+)
 from sksa_train.model.context import ForwardContext, RowSample
 from sksa_train.model.decoder import CausalLM
 from sksa_train.model.layers.factory import Factory
@@ -47,6 +57,7 @@ LONGROPE = RopeConfig(
     long_factor=(2.0, 7.0),
     partial_rotary_factor=0.7,
 )
+SINKS = "sink logits, and experts with biases and a clamped gate"
 WINDOWED = "sliding windows, and Gemma's norms and scales"
 MLA = replace(
     BASE,
@@ -70,6 +81,21 @@ MLA = replace(
 )
 CONFIGS = {
     "MLA": MLA,
+    "recurrent layers and gates": replace(
+        BASE,
+        layers="dsa",
+        recurrent_layers=(1, 0, 1),
+        attention_gate=True,
+        rms_norm_eps=1e-3,  # At the start of a document, the recurrence may give its norm almost nothing.
+        deltanet=DeltaNetConfig(key_heads=2, value_heads=4, key_dim=48, value_dim=10),
+        moe=MoeConfig(experts=4, intermediate_size=8, shared_intermediate_size=6, shared_gate=True),
+    ),
+    SINKS: replace(
+        BASE,
+        layers=("dsa", "sksa", "cksa"),
+        sink_logits=True,
+        moe=MoeConfig(experts=4, intermediate_size=8, bias=True, swiglu_limit=1.0),
+    ),
     "MLA without a query latent": replace(
         MLA,
         layers=("dense", "dsa", "dense"),
@@ -125,7 +151,7 @@ CONFIGS = {
         rope=LONGROPE,
     ),
 }
-ON_THE_KERNELS = ("published", "dsa beside summaries", "shared routes", WINDOWED, "MLA")
+ON_THE_KERNELS = ("published", "dsa beside summaries", "shared routes", WINDOWED, "MLA", SINKS)
 LENGTHS = [85, 1, 8, 43]
 
 
@@ -137,7 +163,7 @@ class FirstOfTwo(Factory):
 
 def random_model(config, device="cpu", factory=None):
     torch.manual_seed(0)
-    model = CausalLM(config, factory or Factory(scaled_frequencies))
+    model = CausalLM(config, factory or Factory(scaled_frequencies, gated_delta_rule))
     for _, parameter, role in tensors_with_roles(model):
         parameter.data.normal_(float(role.start == "ones"), 0.25)
     return model.to(device)
@@ -190,7 +216,7 @@ def sampled_rows(lengths, sample):
 
 
 @pytest.mark.parametrize("sparse", [True, False], ids=["sparse", "warm-up"])
-@pytest.mark.parametrize("name", ["published", "dsa beside summaries", "MLA without a query latent"])
+@pytest.mark.parametrize("name", ["published", "dsa beside summaries", "MLA without a query latent", SINKS])
 def test_a_sampled_kl_is_that_of_its_rows_times_the_stride(name, sparse, backend, device):
     model, tokens, sample = random_model(CONFIGS[name], device), random_tokens(), RowSample(5, (3, 7))
     _, kl, _ = run_pack(model, tokens, sparse=sparse, backend=backend, recompute=True, kl_sample=sample, diagnose=True)
@@ -202,7 +228,7 @@ def test_a_sampled_kl_is_that_of_its_rows_times_the_stride(name, sparse, backend
     assert_close(kl[1], expected)
     expected.backward()
     for key, parameter in model.named_parameters():
-        if "indexer." in key:
+        if "layers.1." in key and "indexer." in key:
             assert_close(parameter.grad, weights[key].grad)
 
 

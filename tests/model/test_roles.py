@@ -25,7 +25,7 @@ def test_roles_agree_with_the_documented_names_and_with_what_int8_rounds(case):
     rounded = {name: x for name, x, _ in tensors_with_roles(CausalLM(CONFIGS[case], Int8Factory()))}
     for name, (_, role, layer) in tensor_specs(CONFIGS[case]).items():
         assert role.group == expected_group(name)
-        assert role.decays != name.endswith(("norm.weight", "bias"))
+        assert role.decays != name.endswith(("norm.weight", "bias", "A_log", "sinks"))
         assert role.per_expert == (".experts." in name)
         assert role.quantized == (rounded[name].dtype == torch.int8)
         assert (layer is None and ".layers." not in name) or name.startswith(f"model.layers.{layer}.")

@@ -37,15 +37,20 @@ def masked_softmax(logits, mask):
     return logits.masked_fill(~mask, -1e300).softmax(-1) * mask
 
 
-def probabilities(query, key, mask, scale=None, bias=0):
+def probabilities(query, key, mask, scale=None, bias=0, sinks=None):
     key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    return masked_softmax(torch.einsum("thd,shd->hts", query, key) * scale + bias, mask)
+    logits = torch.einsum("thd,shd->hts", query, key) * scale + bias
+    if sinks is None:
+        return masked_softmax(logits, mask)
+    # Each row has one more logit, [heads, rows], whose share goes to no key.
+    with_sink = torch.cat([logits, sinks[..., None]], 2), torch.cat([mask, mask.new_ones(len(mask), 1)], 1)
+    return masked_softmax(*with_sink)[..., :-1]
 
 
-def attention(query, key, value, mask, scale=None, bias=0):
+def attention(query, key, value, mask, scale=None, bias=0, sinks=None):
     value = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
-    return torch.einsum("hts,shd->thd", probabilities(query, key, mask, scale, bias), value)
+    return torch.einsum("hts,shd->thd", probabilities(query, key, mask, scale, bias, sinks), value)
 
 
 def index_scores(query, key, weight):

@@ -10,7 +10,7 @@ from sksa_train.evaluate.generation import Sampling, continue_prompt
 from sksa_train.model.cache import Cache
 from sksa_train.parallel.mesh import join_job
 from sksa_train.parallel.sharded_cache import ShardedCache
-from tests.hf.models import random_ids, random_model
+from tests.hf.models import RECURRENT, random_ids, random_model
 
 join_job()
 torch.set_grad_enabled(False)
@@ -23,7 +23,8 @@ windowed["rope"] = longrope | {"original_max_position_embeddings": 48}
 mla = {"layers": ["dense", "dsa"], "num_hidden_layers": 2, "num_key_value_heads": 4, "qk_norm": False}
 mla |= {"dsa": {"budget": 3}, "mla": {"kv_rank": 20, "query_rank": 12, "rope_dim": 4, "value_dim": 6}}
 # The short prompts leave ranks without a row, and then without a key.
-for changes, lengths in [({}, (1, 12, 96, 203)), (dsa_with_experts, (2, 51)), (windowed, (9, 40)), (mla, (2, 51))]:
+cases = [({}, (1, 12, 96, 203)), (dsa_with_experts, (2, 51)), (windowed, (9, 40)), (mla, (2, 51))]
+for changes, lengths in [*cases, (RECURRENT | {"sink_logits": True}, (2, 51))]:
     model = random_model(**changes)
     for length in lengths:
         ids, cache = random_ids(1, length + steps), ShardedCache(length + steps, group)

@@ -33,6 +33,7 @@ EXPECTED = {
     "smollm2_135m_sksa": ({"sksa"}, 0),
     "glm_4_7_flash_dsa": ({"dsa"}, 12),
     "deepseek_v32_continue": ({"dsa"}, 10),
+    "qwen3_5_9b_dsa": ({"dsa", "recurrent"}, 12),
     "sft": ({"dsa"}, 0),
     "smollm2_135m_dsa": ({"dsa"}, 0),
     "smollm2_135m_cksa": ({"cksa", "full"}, 0),
@@ -56,12 +57,14 @@ SMALL = [
 TINY = SIZES | {"vocab_size": 97, "num_hidden_layers": 4}
 
 
-@pytest.mark.parametrize(("name", "world_size"), [("glm_4_7_flash_dsa", 32), ("deepseek_v32_continue", 512)])
-def test_an_mla_recipe_fits_the_gpus_that_it_names(name, world_size, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "world_size"), [("glm_4_7_flash_dsa", 32), ("deepseek_v32_continue", 512), ("qwen3_5_9b_dsa", 8)]
+)
+def test_a_recipe_fits_the_gpus_that_it_names(name, world_size, tmp_path):
     write_config(tmp_path, CASES[load_recipe(name).init.rpartition("/")[2]].published)
     job = plan_job(load_recipe(name, [f"init={tmp_path}"]))
     assert Needs(job, torch.device("cuda")).peak_memory(recipe_layout(job, world_size)) < USABLE_SHARE * 80 * 2**30
-    assert is_stock(job.final_config)
+    assert is_stock(job.final_config) == bool(job.final_config.mla)
 
 
 def scaled_down(name, folder):

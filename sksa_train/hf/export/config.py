@@ -31,11 +31,11 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
 
 def write_int8_config(config: ModelConfig, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
     """`shapes` are those of the files' tensors, by which `ignore` names each projection that has no scale."""
-    family = export_family(config)
+    family = export_family(config, int8=True)
     file: dict[str, Any] = family.write(config) | {
         QUANTIZATION_KEY: write_quantization(float_modules(shapes, "_scale"))
     }
     file[VERSION_KEY] = max(file[VERSION_KEY], EXPERTS_AND_INT8_VERSION)
-    if config.expert_layers and is_stock(config):
+    if config.expert_layers and is_stock(config, int8=True):
         file["auto_map"] = {"AutoModelForCausalLM": f"stock_int8_sksa.Int8{family.architecture}"}
     return file

@@ -39,7 +39,7 @@ def model_card(
     """
     int8 = int8_figures is not None
     counts = Counter(KINDS[layer.kind].title for layer in config.layer_specs)
-    trust = "" if is_stock(config) and not (int8 and config.expert_layers) else ", trust_remote_code=True"
+    trust = "" if is_stock(config, int8) and not (int8 and config.expert_layers) else ", trust_remote_code=True"
     loading = f"""```python
 from transformers import AutoModelForCausalLM
 

@@ -16,7 +16,7 @@ def loadable_by(config: ModelConfig, int8: bool = False) -> dict[str, str | None
         TRANSFORMERS: obstacle,
         VLLM: obstacle,
         KSA: obstacle or "it has no int8" * int8 or "; ".join(ksa_obstacles(config)) or None,
-        STOCK: obstacle or (None if is_stock(config) else "no stock architecture computes this model"),
+        STOCK: obstacle or (None if is_stock(config, int8) else "no stock architecture computes this model"),
     }
 
 
@@ -24,10 +24,10 @@ def describe_runtimes(config: ModelConfig, for_ksa: bool = False, int8: bool = F
     reasons = loadable_by(config, int8)
     if for_ksa:
         reasons[TRANSFORMERS] = "not until KSA's Python files are copied in, and then with `trust_remote_code`"
-    if is_stock(config):
+    if is_stock(config, int8):
         del reasons[VLLM]  # It is among the stock engines.
     needs = {}
-    if int8 and is_stock(config):
+    if int8 and is_stock(config, int8):
         needs[TRANSFORMERS] = ", with trust_remote_code" if config.expert_layers else ", with compressed-tensors"
         needs[STOCK] = ", if they read compressed-tensors, as vLLM does"
     return [f"{name}: " + (f"no, {x}" if x else f"yes{needs.get(name, '')}") for name, x in reasons.items()]

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from sksa_train.errors import UserError
 from sksa_train.hf.carried.tensors import in_draft_layers
-from sksa_train.hf.files.block_scales import QUANTIZATION_KEY, block_scales_of
+from sksa_train.hf.files.block_scales import QUANTIZATION_KEY, BlockScales, Mxfp4, block_scales_of
 from sksa_train.hf.layerwise import NamedTensors
 
 _PER_LAYER = ("layer_types", "mlp_layer_types", "indexer_types")
@@ -51,15 +52,24 @@ def open_by_layer(folder: Path) -> tuple[Any, Callable[[str, NamedTensors], Name
         for file in {files[name] for name in names}:
             with safe_open(folder / file, "pt") as tensors:
                 weights |= {x.removeprefix(prefix): tensors.get_tensor(x) for x in names if files[x] == file}
-        for name in [name for name in weights if scales and name + scales.suffix in weights]:
-            assert scales
-            weights[name] = scales.decode(weights[name], weights.pop(name + scales.suffix)).to(config.dtype)
+        weights = _decoded(weights, scales, config.dtype) if scales else weights
         if "mlp.gate.weight" in like:
             weights = _stacked(model.model, int(module.rpartition(".")[2]), weights)
         _refuse({"missing_keys": like.keys() - weights.keys(), "unexpected_keys": weights.keys() - like.keys()})
         return weights
 
     return model.eval(), read
+
+
+def _decoded(weights: NamedTensors, scales: BlockScales, dtype: torch.dtype) -> NamedTensors:
+    """transformers' own function reads MXFP4. Its decoding of FP8 refuses partial blocks."""
+    for name in [x.removesuffix(scales.suffix) for x in weights if x.endswith(scales.suffix)]:
+        stored = weights.pop(name + scales.numbers_suffix), weights.pop(name + scales.suffix)
+        is_mxfp4 = isinstance(scales, Mxfp4)
+        weights[name] = (
+            convert_moe_packed_tensors(*stored, dtype=dtype) if is_mxfp4 else scales.decode_as(*stored, dtype)
+        )
+    return weights
 
 
 def _stacked(decoder: Any, index: int, layer: NamedTensors) -> NamedTensors:

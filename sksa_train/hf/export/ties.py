@@ -18,7 +18,7 @@ _TIE = 1e-4  # of the largest score
 def break_ties_like(model: Any, experts: Mapping[int, Tensor], routes: Mapping[int, Tensor]) -> None:
     """Per layer, `experts` are [rows, top_k], and `routes` are [1, rows, K] with -1 for none."""
     for index, layer in enumerate(model.model.layers):
-        if index in experts and (router := getattr(layer.mlp, "gate", None)):
+        if index in experts and (router := getattr(layer.mlp, "gate", None) or getattr(layer.mlp, "router", None)):
             if hasattr(router, "e_score_correction_bias"):
                 router.forward = partial(_with_raised_bias, router, router.forward, experts[index].long())
             else:

@@ -100,7 +100,7 @@ def _no_progress_bars() -> Iterator[None]:
 def _from_export(
     source: Source, folder: Path, choices: _Choices, compute: torch.dtype, ids: Tensor, positions: Tensor
 ) -> NamedTensors:
-    stock, file = is_stock(source.config), read_config_file(folder)
+    stock, file = is_stock(source.config, source.int8), read_config_file(folder)
     in_blocks = block_scales_of(file) is not None
     # transformers' own classes need compressed-tensors and refuse int8 experts. Ours decodes all its blocks at once.
     if source.int8 if stock else in_blocks:
@@ -135,7 +135,7 @@ def verify_export(source: Source, folder: Path, dtype: torch.dtype) -> None:
     error = float((actual["logits"] - expected["logits"]).abs().max())
     if not error <= _TOLERANCE * float(expected["logits"].abs().max()):
         raise UserError(f"nothing was exported, because the result's logits differ from the source's by {error:.2g}")
-    for name in () if is_stock(source.config) else expected:
+    for name in () if is_stock(source.config, source.int8) else expected:
         if name != "logits" and not (name in actual and actual[name].equal(expected[name])):
             raise UserError(f"nothing was exported, because the result's {name} differ from the source's")
     if dtype != torch.float32:

@@ -10,11 +10,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sksa_train.checkpoint.pieces import Piece
+from sksa_train.families.naming import Naming
 from sksa_train.families.registry import export_family
 from sksa_train.hf.carried.tensors import carried_values, draft_tensors
 from sksa_train.hf.files.block_scales import BlockScales
 from sksa_train.hf.files.folder import json_bytes
-from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, stored_pieces
+from sksa_train.hf.files.tensor_names import EMBEDDING, HEAD, SUMMARY_EMBEDDING, stored_pieces, stored_shape
 from sksa_train.hf.sources import Source, stored_tensors
 
 SHARD_BYTES = 2 * 2**30
@@ -28,7 +29,8 @@ def write_weights(
 
     Returns what the files hold, without data.
     """
-    config, naming = weights.config, export_family(weights.config).namings[0]
+    config, naming = weights.config, export_family(weights.config, weights.int8).namings[0]
+    naming = naming._replace(transposed=False) if encoded else naming
     stored = stored_tensors(config, weights.int8, dtype)
     suffix = scales.suffix if scales and encoded else None
     grids = {name: x for name, x in source.carried_tensors.items() if suffix and name.removesuffix(suffix) in stored}
@@ -44,8 +46,8 @@ def write_weights(
         for name, grid in own_grids.items():
             assert scales
             weight = name.removesuffix(scales.suffix)
-            tensors |= {weight: scales.encode(tensors[weight], grid), name: grid}
-        return _joined(piece for name in list(tensors) for piece in in_files(name, tensors.pop(name)))
+            tensors |= {weight + scales.numbers_suffix: scales.encode(tensors.pop(weight), grid), name: grid}
+        return _joined((piece for name in list(tensors) for piece in in_files(name, tensors.pop(name))), naming)
 
     together = defaultdict(list)  # Tensors that the files join into one share a shard.
     for name, tensor in stored.items():
@@ -80,12 +82,12 @@ def _shards(groups: Iterable[list[str]], tensors: Mapping[str, Tensor]) -> Itera
         yield names
 
 
-def _joined(pieces: Iterable[Piece]) -> dict[str, Tensor]:
-    """A tensor that is one piece is not copied."""
+def _joined(pieces: Iterable[Piece], naming: Naming) -> dict[str, Tensor]:
+    """A tensor that is one piece is not copied, unless its dimensions have moved."""
     tensors: dict[str, Tensor] = {}
     for piece in pieces:
         if piece.data.shape == piece.shape:
-            tensors[piece.name] = piece.data
+            tensors[piece.name] = piece.data.contiguous().view(stored_shape(piece, naming))
             continue
         if piece.name not in tensors:
             tensors[piece.name] = piece.data.new_empty(piece.shape)

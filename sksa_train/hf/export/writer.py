@@ -22,7 +22,7 @@ from sksa_train.hf.export.config import export_obstacle, write_config, write_int
 from sksa_train.hf.export.model_card import model_card
 from sksa_train.hf.export.runtimes import KSA, loadable_by
 from sksa_train.hf.export.weights import write_weights
-from sksa_train.hf.files.block_scales import QUANTIZATION_KEY, BlockScales, block_scales_of, with_float_modules
+from sksa_train.hf.files.block_scales import QUANTIZATION_KEY, block_scales_of, with_float_modules
 from sksa_train.hf.files.folder import CONFIG, json_bytes, write_files
 from sksa_train.hf.files.hub import is_hub_model
 from sksa_train.hf.files.tensor_names import float_modules
@@ -115,8 +115,8 @@ def _config_file(
 ) -> dict[str, Any]:
     shapes = {name: x.shape for name, x in written.items()}
     file = Ksa().write(config) if for_ksa else write_int8_config(config, shapes) if int8 else write_config(config)
-    if scales:
-        file[QUANTIZATION_KEY] = with_float_modules(scales, float_modules(shapes, BlockScales.suffix))
+    if scales and (stored := block_scales_of({QUANTIZATION_KEY: scales})):
+        file[QUANTIZATION_KEY] = with_float_modules(scales, float_modules(shapes, stored.suffix))
     if (count := len(draft_layers(written, config.num_hidden_layers))) or config.mla:
         file[DRAFT_LAYERS_KEY] = count
     if scales or count:

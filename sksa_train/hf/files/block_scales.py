@@ -1,4 +1,4 @@
-"""Weights that files hold as small numbers, with one scale for each block of them: FP8, as DeepSeek stores it."""
+"""Weights that files hold as small numbers, with one scale for each block of them: DeepSeek's FP8, and MXFP4."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from sksa_train.errors import UserError
 
 QUANTIZATION_KEY = "quantization_config"
 _KEPT_KEYS = ("modules_to_not_convert", "ignored_layers")  # vLLM reads the second in place of the first.
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A fourth bit above these three is the sign.
 
 
 @dataclass(frozen=True)
@@ -18,43 +19,92 @@ class BlockScales:
     """A weight is its e4m3 number times its block's scale. Blocks tile the last two dimensions, from the corner on."""
 
     block: tuple[int, int]
-    suffix: ClassVar[str] = "_scale_inv"  # of a scale's name, after its weight's
-    dtype: ClassVar[torch.dtype] = torch.float8_e4m3fn
+    # What follows a weight's name in that of its numbers, and in that of its scales.
+    numbers_suffix: ClassVar[str] = ""
+    suffix: ClassVar[str] = "_scale_inv"
+    dtype: ClassVar[torch.dtype] = torch.float8_e4m3fn  # of the stored numbers
 
     def grid(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of such a weight's scales."""
         return (*shape[:-2], *(-(-size // step) for size, step in zip(shape[-2:], self.block, strict=True)))
 
-    def blocks_of(self, box: Sequence[slice]) -> tuple[slice, ...]:
-        """The scales that a box of a weight needs."""
-        pairs = zip(box[-2:], self.block, strict=True)
-        return (*box[:-2], *(slice(x.start // step, -(-x.stop // step)) for x, step in pairs))
+    def numbers_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(shape)
 
-    def decode(self, numbers: Tensor, scales: Tensor, corner: Sequence[int] = (0, 0)) -> Tensor:
-        """In fp32. `numbers` are a box that starts at `corner`, and `scales` those of its blocks."""
-        return self._spread(scales, numbers.shape, corner).mul_(numbers.float())
+    def weight_shape(self, numbers_shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(numbers_shape)
+
+    def decode(self, numbers: Tensor, scales: Tensor, box: Sequence[slice] | None = None) -> Tensor:
+        """A box of the weight, or all of it, in fp32. Nothing else of the two is read."""
+        box = box or [slice(0, size) for size in self.weight_shape(numbers.shape)]
+        blocks = (slice(x.start // step, -(-x.stop // step)) for x, step in zip(box[-2:], self.block, strict=True))
+        return self._spread(scales[*box[:-2], *blocks], box[-2:]).mul_(self._values(numbers, box))
+
+    def decode_as(self, numbers: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """The whole weight. Stacked experts go one at a time, which bounds the temporaries."""
+        if scales.dim() == 2:
+            return self.decode(numbers, scales).to(dtype)
+        weight = numbers.new_empty(self.weight_shape(numbers.shape), dtype=dtype)
+        for out, own_numbers, own_scales in zip(weight, numbers, scales, strict=True):
+            out.copy_(self.decode(own_numbers, own_scales))
+        return weight
 
     def encode(self, weight: Tensor, scales: Tensor) -> Tensor:
         """The inverse of `decode`, even after a rounding to bf16, which has four bits more than e4m3."""
-        numbers = weight.new_empty(weight.shape, dtype=self.dtype)
+        matrices, whole = weight.view(-1, *weight.shape[-2:]), [slice(0, size) for size in weight.shape[-2:]]
+        numbers = weight.new_empty(self.numbers_shape(matrices.shape), dtype=self.dtype)
         # A matrix at a time bounds the temporaries.
-        for out, matrix, own in zip(*(x.view(-1, *x.shape[-2:]) for x in (numbers, weight, scales)), strict=True):
-            out.copy_((matrix / self._spread(own, matrix.shape)).nan_to_num_(0))
-        return numbers
+        for out, matrix, own in zip(numbers, matrices, scales.view(-1, *scales.shape[-2:]), strict=True):
+            out.copy_(self._numbers((matrix / self._spread(own, whole)).nan_to_num_(0)))
+        return numbers.view(self.numbers_shape(weight.shape))
 
-    def _spread(self, scales: Tensor, shape: Sequence[int], corner: Sequence[int] = (0, 0)) -> Tensor:
+    def _values(self, numbers: Tensor, box: Sequence[slice]) -> Tensor:
+        return numbers[*box].float()
+
+    def _numbers(self, values: Tensor) -> Tensor:
+        return values
+
+    def _spread(self, scales: Tensor, box: Sequence[slice]) -> Tensor:
         """Each number's scale, in fp32. Bytes are powers of two, by their biased exponents."""
         scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
-        for dim, size, start, step in zip((-2, -1), shape[-2:], corner[-2:], self.block, strict=True):
-            scales = scales.index_select(dim, (torch.arange(size, device=scales.device) + start % step) // step)
+        for dim, part, step in zip((-2, -1), box, self.block, strict=True):
+            places = torch.arange(part.start, part.stop, device=scales.device)
+            scales = scales.index_select(dim, places // step - part.start // step)
         return scales
+
+
+@dataclass(frozen=True)
+class Mxfp4(BlockScales):
+    """Numbers of four bits, two to a byte with the first in its low half, stored as [..., blocks, 16]."""
+
+    block: tuple[int, int] = (1, 32)
+    numbers_suffix, suffix, dtype = "_blocks", "_scales", torch.uint8
+
+    def numbers_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return *self.grid(shape), self.block[1] // 2
+
+    def weight_shape(self, numbers_shape: Sequence[int]) -> tuple[int, ...]:
+        return *numbers_shape[:-2], 2 * numbers_shape[-2] * numbers_shape[-1]
+
+    def _values(self, numbers: Tensor, box: Sequence[slice]) -> Tensor:
+        start, stop = box[-1].start, box[-1].stop
+        packed = numbers.flatten(-2)[*box[:-1], start // 2 : -(-stop // 2)]
+        table = torch.tensor([*_E2M1, *(-x for x in _E2M1)], device=numbers.device)
+        pairs = torch.stack([table.repeat(16), table.repeat_interleave(16)], 1)  # by byte
+        return pairs[packed.int()].flatten(-2)[..., start % 2 : start % 2 + stop - start]
+
+    def _numbers(self, values: Tensor) -> Tensor:
+        codes = torch.bucketize(values.abs(), values.new_tensor(_E2M1), out_int32=True) + 8 * values.signbit()
+        return (codes[:, ::2] + 16 * codes[:, 1::2]).unflatten(1, (-1, self.block[1] // 2))
 
 
 def block_scales_of(file: Mapping[str, Any]) -> BlockScales | None:
     """As a `config.json` states them."""
     stated = file.get(QUANTIZATION_KEY)
-    if not isinstance(stated, Mapping) or stated.get("quant_method") != "fp8":
+    if not isinstance(stated, Mapping) or stated.get("quant_method") not in ("fp8", "mxfp4"):
         return None
+    if stated["quant_method"] == "mxfp4":
+        return Mxfp4()
     block = stated.get("weight_block_size", (128, 128))
     if not (isinstance(block, list | tuple) and len(block) == 2 and all(type(x) is int and x > 0 for x in block)):
         raise UserError(f"{QUANTIZATION_KEY}.weight_block_size is {block!r}; only FP8 with blocks is supported")

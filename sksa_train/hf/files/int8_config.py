@@ -22,7 +22,7 @@ def write_quantization(kept_in_float: Iterable[str]) -> dict[str, Any]:
 
 
 def is_int8(file: Mapping[str, Any]) -> bool:
-    """Any quantisation but this and FP8 is refused. Which layers are int8 is checked against the weights themselves."""
+    """Any quantisation but this, FP8 and MXFP4 is refused. Which layers are int8 is checked against the weights."""
     if (stated := file.get(QUANTIZATION_KEY)) is None or block_scales_of(file):
         return False
     _require(stated, _LAYOUT | _UNSUPPORTED, QUANTIZATION_KEY)
@@ -38,5 +38,5 @@ def _require(stated: Any, wanted: Any, key: str) -> None:
             _require(stated.get(name), value, f"{key}.{name}")
     elif stated != wanted and (stated or wanted):
         raise UserError(
-            f"{key} is {stated!r}; only FP8 and the W8A8 that `export --quantize w8a8` writes are supported"
+            f"{key} is {stated!r}; only FP8, MXFP4 and the W8A8 that `export --quantize w8a8` writes are supported"
         )

@@ -79,9 +79,12 @@ class StoredTensors:
         self.scales, self.decoded_as = scales, torch.float32
         self.raw = {_model_name(entry.key): entry for path in files for entry in self._entries_of(path)}
         self.entries, self.scale_of = dict(self.raw), dict[str, Entry]()
-        for name, entry in self.raw.items():
-            if scales and entry.dtype == scales.dtype and name + scales.suffix in self.raw:
+        for stored, entry in self.raw.items() if scales else ():
+            assert scales
+            name = stored.removesuffix(scales.numbers_suffix)
+            if entry.dtype == scales.dtype and len(entry.shape) > 1 and name + scales.suffix in self.raw:
                 self.scale_of[name] = self.entries.pop(name + scales.suffix)
+                self.entries[name] = self.entries.pop(stored)._replace(shape=scales.weight_shape(entry.shape))
 
     @property
     def dtype(self) -> torch.dtype | str:
@@ -117,20 +120,23 @@ class StoredTensors:
                 read = cache(lambda path, opened=opened: opened.enter_context(self._reader(path)))
                 for piece in in_file:
                     entry, scale = entries[piece.name], None if raw else self.scale_of.get(piece.name)
-                    values = read(entry.path)(entry.key)[piece.slices]
+                    values, shape = read(entry.path)(entry.key), _view_for(piece, entry)
                     if scale and self.scales:
-                        own = read(scale.path)(scale.key)[self.scales.blocks_of(piece.slices)]
-                        values = self.scales.decode(values, own, piece.offset).to(self.decoded_as)
+                        numbers = values.view(self.scales.numbers_shape(shape))
+                        grid = read(scale.path)(scale.key).view(self.scales.grid(shape))
+                        values = self.scales.decode(numbers, grid, piece.slices).to(self.decoded_as)
+                    else:
+                        values = values.view(shape)[piece.slices]
                     piece.data.copy_(values)
 
     @contextmanager
     def _reader(self, path: Path) -> Iterator[Callable[[str], Any]]:
-        """From a key to what can be sliced like its tensor."""
+        """From a key to its tensor. That is mapped, so only what is used is read."""
         if path.suffix != ".safetensors":
             yield self._unpickled(path).__getitem__
             return
         with safe_open(path, "pt") as tensors:
-            yield tensors.get_slice
+            yield tensors.get_tensor
 
     def scales_by_tensor(self, shapes: Shapes, naming: Naming) -> dict[str, Tensor]:
         """The scales of the model's tensors, without data. There are none if a block spans two of those tensors."""
@@ -187,12 +193,17 @@ class StoredTensors:
                 wanted = list(expected[tensor]) if tensor in expected else "absent"
                 raise UserError(f"{name}: {tensor} is {found} in the weights, but {wanted} by config.json")
             elif self.scales and (scale := self.scale_of.get(tensor)):
-                if len(entry.shape) < 2 or scale.shape != self.scales.grid(entry.shape):
+                if scale.shape != self.scales.grid(entry.shape):
                     blocks = f"which does not fit {list(entry.shape)} in blocks of {list(self.scales.block)}"
                     raise UserError(f"{name}: {scale.key} is {list(scale.shape)}, {blocks}")
             elif fault := _dtype_fault(entry, f"{tensor}_scale" in expected):
                 raise UserError(f"{name}: {tensor} is {fault}")
         return unused
+
+
+def _view_for(piece: Piece, entry: Entry) -> tuple[int, ...]:
+    """A piece of more dimensions than its tensor is a box of such a view of it."""
+    return piece.shape if len(piece.shape) > len(entry.shape) else entry.shape
 
 
 def _model_name(key: str) -> str:

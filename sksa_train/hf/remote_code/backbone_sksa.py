@@ -10,6 +10,7 @@ from torch.utils.checkpoint import noop_context_fn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from sksa_train.families.frequencies import scaled_frequencies
+from sksa_train.families.recurrence import gated_delta_rule
 from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
 from sksa_train.hf.remote_code.fine_tuning_sksa import carry_loss
 from sksa_train.model.cache import Cache
@@ -54,7 +55,9 @@ class SksaBackbone(Decoder):
 
     def __init__(self, settings: SksaConfig) -> None:
         config = settings.model_config()
-        super().__init__(config, (Int8Factory if settings.has_int8_weights() else Factory)(scaled_frequencies))
+        super().__init__(
+            config, (Int8Factory if settings.has_int8_weights() else Factory)(scaled_frequencies, gated_delta_rule)
+        )
         self.settings = settings
         if config.has_summaries:
             del self.summary_embedding
@@ -69,8 +72,8 @@ class SksaBackbone(Decoder):
 
     def indexers(self) -> dict[str, nn.Module]:
         """By their names within the backbone."""
-        blocks: list[Any] = [layer.self_attn for layer in self.layers]
-        names = [f"layers.{x.index}.self_attn.{x.indexer_class.stored_as}" for x in blocks if x.indexer_class]
+        blocks: list[Any] = [self.layers[index].self_attn for index in self.config.indexers]
+        names = [f"layers.{x.index}.self_attn.{x.indexer_class.stored_as}" for x in blocks]
         return {name: self.get_submodule(name) for name in names}
 
     def checkpointed(self, layer: nn.Module, *inputs: Any) -> tuple[Tensor, Losses]:

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from sksa_train.hf.remote_code.backbone_sksa import CACHE_NAME, SksaBackbone, SksaCache
-from sksa_train.hf.remote_code.block_scales_sksa import apply_scales, expect_scales
+from sksa_train.hf.remote_code.block_scales_sksa import decode_blocks, expect_blocks
 from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
 from sksa_train.hf.remote_code.fine_tuning_sksa import IGNORED_LABEL, FineTuningHooks, share_of_update
 from sksa_train.model.feed_forward.experts import Experts
@@ -50,7 +50,7 @@ class SksaForCausalLM(FineTuningHooks, PreTrainedModel, GenerationMixin):
             raise ValueError("indexer_kl_weight is set, but the model has no S-KSA or DSA layer")
         self.lm_head = Projection(shape.hidden_size, shape.vocab_size + shape.has_summaries, bias=False)
         self._keys_to_ignore_on_load_unexpected = [rf"^model\.layers\.{x}\." for x in _draft_layers(config)]
-        expect_scales(self)
+        self._in_blocks = expect_blocks(self)
         self.post_init()
         self._freeze_idle_indexers()
 
@@ -58,7 +58,7 @@ class SksaForCausalLM(FineTuningHooks, PreTrainedModel, GenerationMixin):
     def from_pretrained(cls, *args: Any, **options: Any) -> Any:
         loaded = super().from_pretrained(*args, **options)  # This makes the parameters anew.
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        apply_scales(model)
+        decode_blocks(model, model._in_blocks)
         model._freeze_idle_indexers()
         return loaded
 

@@ -37,12 +37,12 @@ class Attention(nn.Module):
         inputs, losses = self.projection.project(self, x, rotary, context, state), Losses()
         if context.as_dense_model:
             heads, _ = self.spec.pattern.in_dense_model.attend(inputs)
-            state.dense_output = self._output(heads, context)
+            state.dense_output = self._output(heads, inputs)
             return state.dense_output, losses
 
         heads = self._attend(inputs, losses)
         all_rows = torch.cat([heads, inputs.summaries.output]) if inputs.summaries else heads
-        output = self._output(all_rows, context)
+        output = self._output(all_rows, inputs)
         for loss in context.layer_losses:
             if (value := loss.after_attention(inputs, heads, output)) is not None:
                 losses[loss.name] = value
@@ -63,6 +63,7 @@ class Attention(nn.Module):
             inputs.state.shared.close()
         return heads
 
-    def _output(self, heads: Tensor, context: ForwardContext) -> Tensor:
+    def _output(self, heads: Tensor, inputs: AttentionInputs) -> Tensor:
         """[rows, H, d] -> [rows, E]"""
-        return self.o_proj(self.arithmetic.operand(heads.flatten(1), context.backend))
+        heads = heads if inputs.gate is None else heads * inputs.gate.sigmoid()
+        return self.o_proj(self.arithmetic.operand(heads.flatten(1), inputs.context.backend))

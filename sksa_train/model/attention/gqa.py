@@ -1,7 +1,9 @@
 """The grouped-query projection: from a layer's input to queries, keys and values, and attention with those."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sksa_train.model.attention.patterns.pattern import AttentionInputs, dense_visibility
@@ -12,7 +14,7 @@ from sksa_train.model.context import ForwardContext, LayerState
 from sksa_train.model.layers.arithmetic import Operand
 from sksa_train.model.layers.factory import Factory
 from sksa_train.model.layers.norms import HeadNorm
-from sksa_train.model.roles import amend
+from sksa_train.model.roles import BIAS, amend, declare
 from sksa_train.model.sequence.streams import ALL_TEXT, OPEN_CHUNK
 from sksa_train.model.sequence.view import Subset
 from sksa_train.ops.attention.function import Attended, attend_causally, has_vendor_kernel
@@ -30,13 +32,18 @@ class GroupedQuery:
         hidden, dim, bias = config.hidden_size, config.head_dim, config.attention_bias
         widths = [n * dim for n in (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)]
 
+        n_outputs, widths[0] = widths[0], widths[0] * (1 + config.attention_gate)
+
         def projections(**traits: Any) -> list[nn.Module]:
             return [amend(factory.column(hidden, width, bias), reads_input=True, **traits) for width in widths]
 
         block.q_proj, block.k_proj, block.v_proj = projections()
-        block.o_proj = factory.row(widths[0], hidden, bias and config.attention_output_bias)
+        block.o_proj = factory.row(n_outputs, hidden, bias and config.attention_output_bias)
         norm = (dim, config.rms_norm_eps, factory.tp, config.zero_centered_norms, config.qk_norm)
         block.q_norm, block.k_norm = HeadNorm(*norm), HeadNorm(*norm)
+        if config.sink_logits:
+            block.sinks = nn.Parameter(torch.empty(config.num_attention_heads // factory.tp.size))
+            declare(block, sinks=replace(BIAS, split_dim=0))
         if config.summary.mix_coeff:
             for_summaries = projections(group="summary", start="xavier", rows="summaries")
             block.q_proj_summary, block.k_proj_summary, block.v_proj_summary = for_summaries
@@ -45,7 +52,7 @@ class GroupedQuery:
         self, block: Any, normed: Operand, rotary: Rotary, context: ForwardContext, state: LayerState
     ) -> AttentionInputs:
         """This also runs the summary rows' attention, which is the same in every kind."""
-        view, x, summaries = context.view, block.tp.enter(normed), None
+        view, x, summaries, gate = context.view, block.tp.enter(normed), None, None
         has_summaries = self.config.has_summaries and not context.as_dense_model
         if has_summaries and not view.is_mid_chunk:
             text, heads, plain_key = self._text_and_summaries(block, x, view.n_text, rotary, context.mix_coeff)
@@ -53,17 +60,21 @@ class GroupedQuery:
             output = chunk_attention(heads.query, keys, values, view.chunk_size, self.scale, heads[1:])
             summaries = SummaryRows(heads, plain_key, output)
         else:
-            text = self._normed(block, self._heads(x, block.q_proj, block.k_proj, block.v_proj), rotary)
+            text = self._heads(x, block.q_proj, block.k_proj, block.v_proj)
+            if self.config.attention_gate:
+                text, gate = text._replace(query=text.query[:, ::2]), text.query[:, 1::2]
+            text = self._normed(block, text, rotary)
             if has_summaries:  # No chunk ends here, but the cache keeps these keys for the step in which one does.
                 view.chunks(block.index, OPEN_CHUNK, text.key, text.value)
-        return AttentionInputs(block, block.arithmetic.unrounded(normed), text, summaries, rotary, context, state)
+        x = block.arithmetic.unrounded(normed)
+        return AttentionInputs(block, x, text, summaries, rotary, context, state, gate=gate)
 
     def attend(
         self, inputs: AttentionInputs, visibility: Visibility | None = None, with_lse: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """Over the text that `visibility` shows, or else all earlier text: [rows, H, d], and the log-sum-exp."""
         text, context, state, view = inputs.text, inputs.context, inputs.state, inputs.context.view
-        is_plain = visibility is None and view.is_one_document and not with_lse
+        is_plain = visibility is None and view.is_one_document and not (with_lse or self.config.sink_logits)
         if is_plain and has_vendor_kernel(text, context.backend, context.deterministic):
             return attend_causally(*text, self.scale), None
         visibility = visibility or dense_visibility(view)

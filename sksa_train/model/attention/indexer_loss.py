@@ -58,6 +58,7 @@ def kl_with_gradients(
     if teacher.lse is None:
         visibility = Visibility(dense_visibility(view).spans[in_view.on_device])
         lse = log_sum_exp(query, teacher.key, visibility, teacher.scale, context.backend, context.deterministic)
+        lse = lse if teacher.sink_logits is None else lse.logaddexp(teacher.sink_logits.to(lse.dtype))
     else:
         lse = teacher.lse[mine.on_device]
     candidates, routes = candidates_for(view, settings).take(*in_view), None

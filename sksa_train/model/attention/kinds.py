@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sksa_train.model.attention.indexers import IndexerModule, SummaryIndexer, TokenIndexer
 from sksa_train.model.attention.patterns.pattern import DENSE, KeyPattern
+from sksa_train.model.attention.patterns.recurrent import Recurrent
 from sksa_train.model.attention.patterns.routed import Routed
 from sksa_train.model.attention.patterns.sliding import Sliding
 from sksa_train.model.attention.patterns.summarised import Summarised
@@ -27,6 +28,11 @@ def _sliding(config: "ModelConfig", index: int) -> Sliding:
     return Sliding(config.number_of_layer("sliding_window", index, 1), config.chunk_size)
 
 
+def _recurrent(config: "ModelConfig", index: int) -> Recurrent:
+    config.number_of_layer("recurrent_layers", index, 1, 1)
+    return Recurrent()
+
+
 def _ksa(config: "ModelConfig", index: int) -> Summarised:
     return Summarised(config.summary.chunk_size, config.number_of_layer("summary.window_chunks", index, 0))
 
@@ -40,12 +46,14 @@ def _cksa(config: "ModelConfig", index: int) -> Summarised:
 KINDS = {
     "dense": LayerKind("dense", lambda *_: DENSE, is_stock=True),
     "sliding": LayerKind("sliding-window", _sliding, is_stock=True),
+    "recurrent": LayerKind("Gated DeltaNet", _recurrent, is_stock=True),
     "full": LayerKind("Full", lambda *_: DENSE, needs_summaries=True),
     "ksa": LayerKind("KSA", _ksa, needs_summaries=True),
     "cksa": LayerKind("C-KSA", _cksa, needs_summaries=True),
     "sksa": LayerKind("S-KSA", lambda config, _: Routed(config.sksa), SummaryIndexer, needs_summaries=True),
     "dsa": LayerKind("DSA", lambda config, _: Routed(config.dsa), TokenIndexer),
 }
+UNCONVERTIBLE = frozenset({"sliding", "recurrent"})  # They read no distant key, so there is none to leave out.
 
 
 class LayerSpec(NamedTuple):

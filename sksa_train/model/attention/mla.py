@@ -75,7 +75,7 @@ class MultiLatent:
             block.q_proj = amend(factory.column(hidden, heads * config.head_dim), reads_input=True)
         block.kv_a_proj_with_mqa = amend(factory.whole(hidden, mla.kv_rank + mla.rope_dim, bias), reads_input=True)
         block.kv_a_layernorm = RMSNorm(mla.kv_rank, _LATENT_EPS)
-        block.kv_b_proj = factory.matrix(mla.kv_rank, heads * (self.plain_dim + mla.value_dim))
+        block.kv_b_proj = factory.matrix(heads * (self.plain_dim + mla.value_dim), mla.kv_rank)
         block.o_proj = factory.row(heads * mla.value_dim, hidden, bias and config.attention_output_bias)
 
     def project(

@@ -121,7 +121,10 @@ def _pooled_attention(teacher: Teacher, block_size: int, view: View, rows: np.nd
     key = _first_items(teacher.key, ALL_TEXT, view, rows, position[:, -1] + 1)
     query = teacher.query[view.tensor(rows, torch.int64)].float().unflatten(2, (key.shape[2], -1)) * teacher.scale
     future = torch.arange(key.shape[1], device=view.device) > view.tensor(position)[:, None, None, :, None]
-    attention = torch.einsum("nthgd,nshd->nhgts", query, key).masked_fill_(future, -torch.inf).softmax(-1)
+    logits = torch.einsum("nthgd,nshd->nhgts", query, key).masked_fill_(future, -torch.inf)
+    attention = logits.softmax(-1)
+    if teacher.sink_logits is not None:
+        attention *= (logits.logsumexp(-1, keepdim=True) - teacher.sink_logits.view(key.shape[2], -1, 1, 1)).sigmoid()
     by_block = attention.mean((1, 2)).unfold(-1, block_size, block_size)
     return by_block.amax(-1) if teacher.pooling == "max" else by_block.sum(-1)
 

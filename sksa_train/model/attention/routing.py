@@ -110,7 +110,9 @@ class Routing:
         """These rows' attention in all heads, also those of other tensor-parallel ranks."""
         (query, key), tp = self.inputs.block.projection.teacher(self.inputs, rows), self.inputs.block.tp
         lse = None if lse is None else tp.gather(lse[rows.on_device], 1)
-        return Teacher(query, key, lse, self.inputs.options.scale, self.settings.teacher_pooling)
+        options = self.inputs.options
+        sinks = None if options.sink_logits is None else tp.gather(options.sink_logits[None], 1)[0]
+        return Teacher(query, key, lse, options.scale, self.settings.teacher_pooling, sinks)
 
 
 def _detached(inputs: AttentionInputs) -> IndexerInputs:

@@ -20,7 +20,7 @@ class Router(Linear, KeepsDtypes):
     e_score_correction_bias: Tensor
 
     def __init__(self, hidden_size: int, moe: MoeConfig) -> None:
-        super().__init__(hidden_size, moe.experts, bias=False)
+        super().__init__(hidden_size, moe.experts, moe.bias)
         self.moe = moe
         if moe.scoring == "sigmoid":
             self.register_buffer("e_score_correction_bias", torch.empty(moe.experts, dtype=torch.float32))
@@ -28,7 +28,7 @@ class Router(Linear, KeepsDtypes):
 
     def forward(self, x: Tensor) -> Tensor:
         """[rows, E] -> each row's scores [rows, experts], in fp32."""
-        logits = linear(x.float(), self.weight.float())
+        logits = linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float())
         return logits.sigmoid() if self.moe.scoring == "sigmoid" else logits.softmax(1)
 
     def for_choosing(self, scores: Tensor) -> Tensor:
@@ -56,9 +56,11 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.moe, self.tp, self.arithmetic = config.moe, factory.tp, factory.arithmetic
         self.gate = amend(Router(config.hidden_size, self.moe), reads_input=True)
-        self.experts = factory.experts(self.moe.experts, config.hidden_size, self.moe.intermediate_size)
+        self.experts = factory.experts(self.moe, config.hidden_size)
         shared = self.moe.shared_intermediate_size
         self.shared_experts = MLP(config, factory, shared) if shared else None
+        if self.moe.shared_gate:
+            self.shared_expert_gate = amend(Linear(config.hidden_size, 1, bias=False), reads_input=True)
 
     def forward(self, x: Operand, context: ForwardContext, state: LayerState, losses: Losses) -> Tensor:
         """Adds the losses that the context asks for to `losses`."""
@@ -73,4 +75,9 @@ class MixtureOfExperts(nn.Module):
         weights = _shares(weights) if moe.renormalize else weights
         weights = weights if moe.routed_scale == 1 else weights * moe.routed_scale
         routed = self.tp.sum(self.experts(self.tp.enter(x), self.tp.enter(weights), state))
-        return routed + self.shared_experts(x, context, state, losses) if self.shared_experts else routed
+        if self.shared_experts is None:
+            return routed
+        shared = self.shared_experts(x, context, state, losses)
+        if moe.shared_gate:
+            return routed.addcmul(shared, self.shared_expert_gate(self.arithmetic.unrounded(x)).sigmoid())
+        return routed + shared

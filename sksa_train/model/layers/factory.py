@@ -3,6 +3,7 @@
 Training hands the model a factory of tensor-parallel layers, and a quantised export one of int8 layers.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -13,9 +14,11 @@ from sksa_train.model.feed_forward.experts import Experts
 from sksa_train.model.layers.arithmetic import Arithmetic
 from sksa_train.model.layers.tensor_parallel import TensorParallel
 from sksa_train.model.roles import BIAS, Role, declare
+from sksa_train.model.sections import MoeConfig
 from sksa_train.ops.matmul import linear
 
 TABLE = Role("embedding", split_dim=0)
+DeltaRule = Callable[..., tuple[Tensor, Tensor]]  # as `families/recurrence.py` has it
 
 
 class Linear(nn.Module):
@@ -48,9 +51,9 @@ class Projection(nn.Linear):
 class Matrix(nn.Module):
     """It is never called or quantised: the module that holds it multiplies by parts of its weight."""
 
-    def __init__(self, n_in: int, n_out: int) -> None:
+    def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(n_out, n_in))
+        self.weight = nn.Parameter(torch.empty(shape))
 
 
 class Embedding(nn.Embedding):
@@ -64,10 +67,13 @@ class Factory:
 
     tp = TensorParallel()
     arithmetic = Arithmetic()
+    delta_net: Callable[..., nn.Module] | None = None  # A server has a recurrent block of its own.
 
-    def __init__(self, scaled_frequencies: ScaledFrequencies | None = None) -> None:
-        """Only a model whose RoPE is scaled needs those, and only once it runs."""
-        self.scaled_frequencies = scaled_frequencies
+    def __init__(
+        self, scaled_frequencies: ScaledFrequencies | None = None, delta_rule: DeltaRule | None = None
+    ) -> None:
+        """Only a model with scaled RoPE or with recurrent layers needs these, and only once it runs."""
+        self.scaled_frequencies, self.delta_rule = scaled_frequencies, delta_rule
 
     def column(self, n_in: int, n_out: int, bias: bool = False, quantized: bool = True) -> nn.Module:
         """Its outputs are split, and its input must have passed `tp.enter`. If `quantized`, that is an `Operand`."""
@@ -82,19 +88,21 @@ class Factory:
         """Every rank has all of it. Its input is an `Operand`."""
         return declare(self.new_whole(n_in, n_out, bias), weight=Role("matrix", quantized=True), bias=BIAS)
 
-    def matrix(self, n_in: int, n_out: int) -> nn.Module:
-        """A `Matrix` whose outputs are split."""
-        return declare(Matrix(n_in, n_out // self.tp.size), weight=Role("matrix", split_dim=0))
+    def matrix(self, n_out: int, *others: int) -> Matrix:
+        """Its outputs are split."""
+        return declare(Matrix(n_out // self.tp.size, *others), weight=Role("matrix", split_dim=0))
 
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
         """Its `weight` holds this rank's rows. The last ranks' are padded to the same number."""
         return declare(self.new_embedding(vocab_size, width), weight=TABLE)
 
-    def experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
+    def experts(self, moe: MoeConfig, hidden_size: int) -> nn.Module:
         """Each expert's columns are split. Inputs must have passed `tp.enter`, and the output needs `tp.sum`."""
-        down = Role("matrix", split_dim=2, per_expert=True, quantized=True)
-        experts = self.new_experts(count, hidden_size, intermediate_size)
-        return declare(experts, gate_up_proj=replace(down, reads_input=True), down_proj=down)
+        down, bias = Role("matrix", split_dim=2, per_expert=True, quantized=True), replace(BIAS, per_expert=True)
+        experts = declare(
+            self.new_experts(moe, hidden_size), gate_up_proj=replace(down, reads_input=True), down_proj=down
+        )
+        return declare(experts, gate_up_proj_bias=replace(bias, split_dim=2), down_proj_bias=bias)
 
     def new_column(self, n_in: int, n_out: int, bias: bool, quantized: bool) -> nn.Module:
         return (Projection if quantized else Linear)(n_in, n_out, bias)
@@ -108,5 +116,5 @@ class Factory:
     def new_embedding(self, vocab_size: int, width: int) -> nn.Module:
         return Embedding(vocab_size, width)
 
-    def new_experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
-        return Experts(count, hidden_size, intermediate_size)
+    def new_experts(self, moe: MoeConfig, hidden_size: int) -> nn.Module:
+        return Experts(moe, hidden_size, self.tp)

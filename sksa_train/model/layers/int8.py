@@ -1,15 +1,18 @@
 """The layers of a W8A8 model: projections and experts multiply in int8, and all else stays in floating point."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sksa_train.model.context import LayerState
+from sksa_train.model.feed_forward.experts import gated
 from sksa_train.model.layers.arithmetic import Arithmetic, Operand
 from sksa_train.model.layers.factory import Factory, Linear
+from sksa_train.model.layers.tensor_parallel import TensorParallel
 from sksa_train.model.roles import KeepsDtypes, Role, declare
+from sksa_train.model.sections import MoeConfig
 from sksa_train.ops.int8.function import Int8Kernels, Rounded, int8_kernels_for
 
 _SCALE = Role("scale", "ones")
@@ -46,11 +49,15 @@ class Int8Linear(KeepsDtypes):
 
 
 class Int8Experts(KeepsDtypes):
-    def __init__(self, count: int, hidden_size: int, intermediate_size: int) -> None:
+    def __init__(self, moe: MoeConfig, hidden_size: int, tp: TensorParallel) -> None:
         super().__init__()
+        self.moe, self.tp, count, intermediate_size = moe, tp, moe.experts, moe.intermediate_size // tp.size
+        if moe.bias:
+            self.gate_up_proj_bias = nn.Parameter(torch.empty(count, 2, intermediate_size), requires_grad=False)
+            self.down_proj_bias = nn.Parameter(torch.empty(count, hidden_size), requires_grad=False)
         self.gate_up_proj, self.gate_up_proj_scale = _weight_and_scale(count, 2, intermediate_size, hidden_size)
         self.down_proj, self.down_proj_scale = _weight_and_scale(count, hidden_size, intermediate_size)
-        declare(self, gate_up_proj_scale=_SCALE, down_proj_scale=_SCALE)
+        declare(self, gate_up_proj_scale=replace(_SCALE, split_dim=2), down_proj_scale=_SCALE)
 
     def stacked(self) -> tuple[Rounded, Rounded]:
         """The gate and up projections as [E, 2 I, H], and the down projection as [E, H, I]."""
@@ -59,7 +66,20 @@ class Int8Experts(KeepsDtypes):
 
     @torch.no_grad()
     def forward(self, x: Int8Rows, weights: Tensor, state: LayerState) -> Tensor:
-        return x.kernels.mix_experts(x.rounded, state.experts, weights, *self.stacked(), x.dtype)
+        assert state.experts is not None
+        is_plain = self.moe.swiglu_limit is None and not self.moe.bias
+        out = x.kernels.mix_experts(
+            x.rounded, state.experts, weights, *self.stacked(), x.dtype, None if is_plain else self._gate
+        )
+        if not self.moe.bias:
+            return out
+        by_expert = weights.new_zeros(len(out), self.moe.experts).scatter_(1, state.experts, weights / self.tp.size)
+        return out.addmm_(by_expert.to(out.dtype), self.down_proj_bias)
+
+    def _gate(self, gate_and_up: Tensor, experts: Tensor | int) -> Tensor:
+        return gated(
+            gate_and_up + self.gate_up_proj_bias.flatten(1)[experts] if self.moe.bias else gate_and_up, self.moe
+        )
 
 
 class _RefuseBackward(torch.autograd.Function):
@@ -109,5 +129,5 @@ class Int8Factory(Factory):
     def new_whole(self, n_in: int, n_out: int, bias: bool) -> nn.Module:
         return Int8Linear(n_in, n_out, bias)
 
-    def new_experts(self, count: int, hidden_size: int, intermediate_size: int) -> nn.Module:
-        return Int8Experts(count, hidden_size, intermediate_size)
+    def new_experts(self, moe: MoeConfig, hidden_size: int) -> nn.Module:
+        return Int8Experts(moe, hidden_size, self.tp)

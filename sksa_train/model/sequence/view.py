@@ -41,6 +41,7 @@ class OperatorOptions(NamedTuple):
     backend: str
     deterministic: bool
     shared_plan: SharedPlan | None
+    sink_logits: Tensor | None = None
 
 
 class Reach:
@@ -162,6 +163,29 @@ class View:
             x.index_select(0, members.flatten()).unflatten(0, members.shape) for x in self.fetch(layer, array, produced)
         ]
 
+    @property
+    def run_lengths(self) -> np.ndarray:
+        """The rows of each document among those that `to_whole_documents` gives."""
+        return self.segments.stop - self.segments.start
+
+    def to_whole_documents(self, x: Tensor) -> Tensor:
+        """For a recurrence: from these rows [rows, heads, d] to those of all ranks, in order, in the `own_heads`."""
+        return x
+
+    def own_heads(self, n_heads: int) -> slice:
+        return slice(None)
+
+    def to_own_rows(self, x: Tensor, n_heads: int) -> Tensor:
+        """The way back."""
+        return x
+
+    def kept_state(self, layer: int) -> Sequence[Tensor | None]:
+        """A recurrent layer's latest inputs and its state, by document, where a cache continues them."""
+        return None, None
+
+    def keep_state(self, layer: int, state: Sequence[Tensor], whole_sizes: Sequence[int]) -> None:
+        """Those two after these rows. Dimension 1 has the `own_heads`, out of `whole_sizes`."""
+
     def reach(self, stream: Stream) -> Reach:
         return self.cached(stream, lambda: self._reach(stream))
 
@@ -239,7 +263,9 @@ class ContinuingView(View):
         def make() -> tuple[Tensor, Any]:  # Holding the spans keeps their id from being used again.
             return visibility.spans, step_attention(visibility, key, options.backend)
 
-        return self.cached(("step", id(visibility.spans)), make)[1](query, key, value, visibility, options.scale)
+        return self.cached(("step", id(visibility.spans)), make)[1](
+            query, key, value, visibility, options.scale, options.sink_logits
+        )
 
     def attend_over_text(
         self,

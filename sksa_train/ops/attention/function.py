@@ -49,15 +49,18 @@ def attend(
     exchange: Exchange | None = None,
     known: Attended | None = None,
     shared_plan: SharedPlan | None = None,
+    sink_logits: Tensor | None = None,
 ) -> Attended:
     """Attention of query [N, H, d] over key [Nk, Hkv, d] and value [Nk, Hkv, dv], with a positive scale.
 
     With an `exchange`, `visibility` refers to the fetched keys, which backward fetches again
     instead of keeping. `known` is this call's earlier result, so that recompute can skip the work.
+    `sink_logits` [H] join each row's softmax, and its log-sum-exp, as keys whose value is zero.
     """
     assert exchange is None or isinstance(value, Tensor)
     plan = _planner(visibility, backend, deterministic, query, value)
-    return Attended(*_Attention.apply(query, key, value, plan, scale, exchange, known, shared_plan or SharedPlan()))
+    shared_plan = shared_plan or SharedPlan()
+    return Attended(*_Attention.apply(query, key, value, sink_logits, plan, scale, exchange, known, shared_plan))
 
 
 @torch.no_grad()
@@ -135,6 +138,7 @@ class _Attention(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Value,
+        sink_logits: Tensor | None,
         plan: Callable[..., Any],
         scale: float,
         exchange: Exchange | None,
@@ -154,17 +158,20 @@ class _Attention(torch.autograd.Function):
                 outs.append(out)
                 lses.append(lse)
             out, lse = join_heads(outs), join_heads(lses)
+            if sink_logits is not None:
+                # Given this result and log-sum-exp, the backward kernels need not know of the sinks.
+                out, lse = out.mul_((lse - sink_logits).sigmoid_()[..., None]), lse.logaddexp(sink_logits.to(lse.dtype))
         else:
             out, lse = known.out.detach(), known.lse.detach()
         ctx.value_width = value if isinstance(value, int) else None
-        ctx.save_for_backward(query, key, None if isinstance(value, int) else value, out, lse)
+        ctx.save_for_backward(query, key, None if isinstance(value, int) else value, out, lse, sink_logits)
         ctx.mark_non_differentiable(lse)
         return out, lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, out, lse = ctx.saved_tensors
+        query, key, value, out, lse, sink_logits = ctx.saved_tensors
         lse = lse.masked_fill(lse == -torch.inf, 0)  # keeps exp(-inf - lse) at 0
         exchange, planned = ctx.exchange, None
         dqs: list[Tensor] = []
@@ -186,4 +193,7 @@ class _Attention(torch.autograd.Function):
                 returning = [exchange.start_return(x) for x in dkv]
         dkvs += [wait() for wait in returning]
         d_value = None if value is None else join_heads(dkvs[1::2])
-        return join_heads(dqs), join_heads(dkvs[::2]), d_value, *[None] * 5
+        d_sinks = None
+        if ctx.needs_input_grad[3]:
+            d_sinks = -((sink_logits - lse).exp_() * (grad.to(lse.dtype) * out).sum(2)).sum(0).to(sink_logits.dtype)
+        return join_heads(dqs), join_heads(dkvs[::2]), d_value, d_sinks, *[None] * 5

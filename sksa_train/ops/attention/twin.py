@@ -110,10 +110,9 @@ class TorchAttention:
         apart = value if isinstance(value, Tensor) else None
         dv = dk[..., :width] if apart is None else apart.new_zeros(apart.shape, dtype=self.dtype)
         keys, values = key.flatten(0, 1), None if apart is None else apart.flatten(0, 1)
-        is_busy = ~self.is_idle[:, None, None].expand(-1, query.shape[1], -1)
         for part, rows, mask in self._batches(self.budget):
             q, k = self._fold(query, part) * scale, gather(keys, rows)
-            g, weights = self._fold(grad, part) * self._fold(is_busy, part), self._logits(q, k, mask).softmax(-1)
+            g, weights = self._fold(grad, part), self._logits(q, k, mask).sub_(self._fold(lse, part)[..., None]).exp_()
             # Padded, the output's gradient meets whole keys, and one product serves the key and its value.
             g, v = (as_wide(g, k.shape[-1]), k) if values is None else (g, gather(values, rows))
             d_logits = torch._softmax_backward_data(bmm(g, v.mT), weights, -1, self.dtype)

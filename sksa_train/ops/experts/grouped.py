@@ -28,6 +28,11 @@ class Dispatch:
         self.ends = torch.searchsorted(ascending, torch.arange(1, n_groups + 1, device=groups.device), out_int32=True)
         self._by_row, self._row_starts = self.slots.argsort(), F.pad((groups < n_groups).sum(1).cumsum(0), (1, 0))[:-1]
 
+    def members(self) -> Tensor:
+        """[slots, groups]: whether a slot is in a group."""
+        slot = torch.arange(len(self.slots), device=self.ends.device)[:, None]
+        return (slot >= F.pad(self.ends, (1, -1))) & (slot < self.ends)
+
     def expand(self, x: Tensor) -> Tensor:
         """[rows, width] -> [slots, width]"""
         return LinearMap.apply(x, self._expand, self._add_up)

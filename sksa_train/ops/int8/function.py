@@ -33,7 +33,7 @@ class Int8Kernels(NamedTuple):
     product: Callable[..., Tensor]
     # probabilities, top_k -> experts [rows, top_k]
     top_experts: Callable[..., Tensor]
-    # rounded x, experts, their fp32 weights, rounded gate_up [E, 2 I, H] and down [E, H, I], dtype -> [rows, H]
+    # rounded x, experts, their fp32 weights, rounded gate_up [E, 2 I, H] and down [E, H, I], dtype, Gate -> [rows, H]
     mix_experts: Callable[..., Tensor]
 
 

@@ -14,7 +14,7 @@ from sksa_train.ops.int8.kernels import (
     top_experts_kernel,
     weighted_sum_kernel,
 )
-from sksa_train.ops.int8.twin import Rounded
+from sksa_train.ops.int8.twin import Gate, Rounded
 from sksa_train.ops.plan.tiles import ceil_div
 from sksa_train.ops.runtime.launch import launch
 from sksa_train.ops.runtime.settings import Settings, padded_dim, settings_for
@@ -95,7 +95,13 @@ def top_experts(probabilities: Tensor, top_k: int) -> Tensor:
 
 
 def mix_experts(
-    x: Rounded, experts: Tensor, weights: Tensor, gate_up: Rounded, down: Rounded, dtype: torch.dtype
+    x: Rounded,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Rounded,
+    down: Rounded,
+    dtype: torch.dtype,
+    gate: Gate | None = None,
 ) -> Tensor:
     """Rows are never copied out to their experts: the first product gathers them, already rounded."""
     out, n_experts = x[0].new_empty(x[0].shape, dtype=dtype), len(down[0])
@@ -103,7 +109,12 @@ def mix_experts(
         return out
     order = experts.new_empty(experts.numel(), dtype=torch.int32), experts.new_empty(n_experts, dtype=torch.int32)
     launch(sort_slots_kernel, (n_experts,), experts.contiguous(), *order, experts.numel(), LANES=_LANES, num_warps=16)
-    hidden = _rounded_by(swiglu_quantize_kernel, *product(x, gate_up, None, dtype, order).chunk(2, 1), SPACING=2)
+    both = product(x, gate_up, None, dtype, order)
+    if gate:
+        hidden = quantize_rows(gate(both, experts.flatten()))
+    else:
+        hidden = _rounded_by(swiglu_quantize_kernel, *both.chunk(2, 1), SPACING=2)
+    del both
     by_slot = product(hidden, down, None, dtype, order)
     _launch_by_rows(weighted_sum_kernel, out.shape, by_slot, weights.contiguous(), out, TOP_K=experts.shape[1])
     return out

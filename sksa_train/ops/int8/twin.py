@@ -1,5 +1,6 @@
 """The int8 operators in PyTorch. Sums of products are exact, on every processor."""
 
+from collections.abc import Callable
 from functools import cache, reduce
 
 import torch
@@ -10,6 +11,8 @@ from sksa_train.ops.experts.grouped import Dispatch
 from sksa_train.ops.rows import add_and_norm
 
 Rounded = tuple[Tensor, Tensor]  # int8 [rows, width], and the fp32 scale of each row [rows, 1]
+# In place of SwiGLU: from rows of gates and ups, and the expert of all or of each, to the down projection's input.
+Gate = Callable[[Tensor, Tensor | int], Tensor]
 
 # A row's peak is 127.5 steps from zero, which is a tie. A hair more lets no rounding error decide it.
 STEPS, STEPS_AND_A_HAIR = 127.5, 127.5 + 2**-15
@@ -80,7 +83,13 @@ def product(x: Rounded, weight: Rounded, bias: Tensor | None, dtype: torch.dtype
 
 
 def mix_experts(
-    x: Rounded, experts: Tensor, weights: Tensor, gate_up: Rounded, down: Rounded, dtype: torch.dtype
+    x: Rounded,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Rounded,
+    down: Rounded,
+    dtype: torch.dtype,
+    gate: Gate | None = None,
 ) -> Tensor:
     dispatch = Dispatch(experts, len(down[0]))
     ends = dispatch.ends.tolist()
@@ -90,7 +99,7 @@ def mix_experts(
     for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         if start < end:
             both = product((values[start:end], scale[start:end]), (gate_up[0][expert], gate_up[1][expert]), None, dtype)
-            hidden = swiglu_and_quantize(*both.chunk(2, 1))
+            hidden = quantize_rows(gate(both, expert)) if gate else swiglu_and_quantize(*both.chunk(2, 1))
             result = product(hidden, (down[0][expert], down[1][expert]), None, dtype)
             out.index_add_(0, dispatch.rows[start:end], result * weights[start:end])
     return out.to(dtype)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from sksa_train.ops.runtime.backend import uses_triton
-from sksa_train.ops.step.pages import Keys, Values
+from sksa_train.ops.step.pages import Keys
 from sksa_train.ops.step.twin import TorchStepAttention, torch_step_routes
 from sksa_train.ops.visibility import Candidates, Indexer, Visibility
 
-# From a query [rows, H, d], a key, a value, the layer's visibility and a positive scale, to [rows, H, dv].
-StepAttention = Callable[[Tensor, Keys, Values, Visibility, float], Tensor]
+# From a query [rows, H, d], a key, a value, the layer's visibility, a positive scale and any sink logits [H], to
+# [rows, H, dv].
+StepAttention = Callable[..., Tensor]
 
 
 def step_attention(visibility: Visibility, key: Keys, backend: str = "auto") -> StepAttention:

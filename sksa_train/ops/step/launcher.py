@@ -1,5 +1,6 @@
 """Launching a decoding step's kernels. Grids follow from shapes alone."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -62,7 +63,9 @@ def _sources(key: Keys, value: Values, visibility: Visibility) -> list[_Source]:
     return [_Source(k.array, v, k.table, part) for k, v, part in zip(key, arrays, parts, strict=True)]
 
 
-def attend_step(query: Tensor, key: Keys, value: Values, visibility: Visibility, scale: float) -> Tensor:
+def attend_step(
+    query: Tensor, key: Keys, value: Values, visibility: Visibility, scale: float, sink_logits: Tensor | None = None
+) -> Tensor:
     sources, (n_rows, heads, dim) = _sources(key, value, visibility), query.shape
     kv_heads, values = sources[0].key.shape[2], sources[0].value
     if values is None:
@@ -75,12 +78,16 @@ def attend_step(query: Tensor, key: Keys, value: Values, visibility: Visibility,
     # The rows' sums must fit the registers.
     rows = min(64, _SUMS // padded, padded_dim(heads // kv_heads))
     columns = _step_keys(*(x for x in sources[0][:2] if x is not None))
+    has_sinks = sink_logits is not None
     groups = kv_heads * ceil_div(heads // kv_heads, rows)
-    most = max(1, min(_MOST_SHARES // len(sources), _PROGRAMS // (n_rows * groups)))
+    most = max(1, min((_MOST_SHARES - has_sinks) // len(sources), _PROGRAMS // (n_rows * groups)))
     shares = [min(most, ceil_div(_longest(x.key, x.table, n_rows), 2 * columns)) for x in sources]
-    out, n_shares = query.new_empty(n_rows, heads, v_dim), sum(shares)
+    out, n_shares = query.new_empty(n_rows, heads, v_dim), sum(shares) + has_sinks
     partial_lse = query.new_empty(n_rows, heads, n_shares, dtype=torch.float32)
     partial = out if n_shares == 1 else partial_lse.new_empty(*partial_lse.shape, v_dim)
+    if sink_logits is not None:  # They are one more share, whose result is zero.
+        partial[:, :, -1].zero_()
+        partial_lse[:, :, -1].copy_(sink_logits.float() / math.log(2))
     widths = {"V_DIM": v_dim, "V_PADDED": padded}
     for index, (keys, values, table, (spans, span_bias, selection, _)) in enumerate(sources):
         selected = () if selection is None else (selection.routes, *selection.candidates[:2])

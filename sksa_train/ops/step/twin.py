@@ -100,11 +100,23 @@ class TorchStepAttention:
             return keys.view(len(self.spans), -1, *keys.shape[1:])[:, self.hull]
         return keys.index_select(0, at.flatten()).unflatten(0, at.shape)
 
-    def __call__(self, query: Tensor, keys: Keys, values: Values, visibility: Visibility, scale: float) -> Tensor:
+    def __call__(
+        self,
+        query: Tensor,
+        keys: Keys,
+        values: Values,
+        visibility: Visibility,
+        scale: float,
+        sink_logits: Tensor | None = None,
+    ) -> Tensor:
         at, mask = self._listing(visibility) if self.gathers else (None, self.mask)
         batch, key = len(query), self._read(keys, at)
         value = key if isinstance(values, int) else self._read(values, at)
         # The heads that share a key head are its rows.
         grouped = query.reshape(batch, key.shape[2], -1, query.shape[2])
         out = F.scaled_dot_product_attention(grouped, key.transpose(1, 2), value.transpose(1, 2), mask, scale=scale)
+        if sink_logits is not None:  # SDPA does not give its log-sum-exp.
+            logits = exact(grouped) @ exact(key).permute(0, 2, 3, 1) * scale
+            lse = (logits if mask is None else logits + mask - self.shift).logsumexp(3, keepdim=True)
+            out = (out * (lse - sink_logits.view(key.shape[2], -1, 1)).sigmoid()).to(out.dtype)
         return out.reshape(batch, query.shape[1], -1)[..., : values if isinstance(values, int) else None]

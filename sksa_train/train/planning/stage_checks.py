@@ -16,6 +16,8 @@ def check_family(config: ModelConfig) -> None:
 
 def check_split(config: ModelConfig, parallel: Parallel) -> None:
     sizes = [("tp", "num_key_value_heads", config.num_key_value_heads)]
+    if config.deltanet and "recurrent" in config.kinds:
+        sizes.append(("tp", "deltanet.key_heads", config.deltanet.key_heads))
     if len(config.expert_layers) < config.num_hidden_layers:
         sizes.append(("tp", "intermediate_size", config.intermediate_size))
     if config.expert_layers:

@@ -32,6 +32,11 @@ class Work:
             per_token += per_pair * (3 if backward else 1) * layer.pattern.keys_read(position, sparse)
             if has_teacher:
                 per_token += _pair_flops(config, False) * layer.pattern.in_dense_model.keys_read(position, sparse)
+            if layer.kind == "recurrent" and (sizes := config.deltanet):
+                # A token reads each state twice and writes it once.
+                per_token += (
+                    6.0 * sizes.value_heads * sizes.key_dim * sizes.value_dim * (1 + 2 * backward + has_teacher)
+                )
             if layer.indexer and sparse:
                 per_token += (
                     2.0 * layer.indexer.heads * layer.indexer.head_dim * candidate_counts(position, layer.indexer)

@@ -5,17 +5,21 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from sksa_train.errors import UserError
+from sksa_train.families.recurrence import gated_delta_rule
 from sksa_train.model.attention.patterns.pattern import DENSE
 from sksa_train.model.config import ModelConfig
+from sksa_train.model.sections import DeltaNetConfig
 from sksa_train.ops.runtime.probes import Probes
 from sksa_train.ops.runtime.self_check import HeadShape, IndexShape, KernelMismatch, SelfCheck
 from sksa_train.ops.runtime.tuning_cache import cache_file
 
 # In the order of their share of a sparse step, which is the order in which they are tuned.
 _OPERATORS = ("attention", "selection", "kl", "log_sum_exp", "grouped_products")
+_RECURRENCE_TOLERANCE = 0.05  # bf16's rounding gives under 0.01.
 PROBE_ROWS = 16384  # several waves of programs on any GPU
 
 
@@ -86,3 +90,27 @@ def check_kernels(
             f"{version('triton')}: install the versions in tested-versions.txt, delete {cache_file(device)} if it "
             "exists, and run `make gpu-check` on this GPU"
         ) from None
+
+
+def check_recurrence(sizes: DeltaNetConfig, device: torch.device, dtype: torch.dtype) -> None:
+    """flash-linear-attention's kernels against transformers' form in fp32, on a pack of documents, with gradients."""
+    lengths, group = np.array([150, 1, 64, 41]), sizes.value_heads // sizes.key_heads
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(2, sizes.key_dim)] * 2 + [(2 * group, sizes.value_dim)] * 2 + [(2 * group,)] * 2
+    query, key, value, grad, decay, beta = (torch.randn((int(lengths.sum()), *x), generator=generator) for x in shapes)
+    inputs = [*(x.to(dtype) for x in (query, key, value)), -decay.abs() / 20, beta.sigmoid().to(dtype)]
+
+    def run(backend: str, tensors: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        query, key, value, decay, beta = leaves = [x.to(device, copy=True).requires_grad_() for x in tensors]
+        out, _ = gated_delta_rule(query, key, value, decay, beta, lengths, None, backend)
+        return out.detach(), *torch.autograd.grad(out, leaves, grad.to(out))
+
+    names = ("output", *(f"gradient of the {x}" for x in ("queries", "keys", "values", "decays", "steps")))
+    for name, found, expected in zip(
+        names, run("auto", inputs), run("torch", (x.float() for x in inputs)), strict=True
+    ):
+        if not (error := float((found - expected).norm() / expected.norm())) < _RECURRENCE_TOLERANCE:
+            raise UserError(
+                f"flash-linear-attention's {name} is off by {error:.0%}. Training would be silently wrong; install "
+                "another release of it, or none, which is slow"
+            )

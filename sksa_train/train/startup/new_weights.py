@@ -62,11 +62,12 @@ def starting_value(name: str, spec: TensorSpec, config: ModelConfig, seed: int, 
 
     def copy_of(projection: str, n_heads: int, dims: Tensor) -> Tensor:
         prefix = f"model.layers.{layer}.self_attn.{projection}"
-        weight, norm = torch.empty(n_heads * dim, config.hidden_size), torch.ones(dim)
+        per_head = dim * (1 + (config.attention_gate and projection == "q"))  # A gate follows its head's query.
+        weight, norm = torch.empty(n_heads * per_head, config.hidden_size), torch.ones(dim)
         norms = [Piece.whole(f"{prefix}_norm.weight", norm)] if config.qk_norm else []
         source.fill([Piece.whole(f"{prefix}_proj.weight", weight), *norms])
         norm += config.qk_norm and config.zero_centered_norms
-        rows = (weight.unflatten(0, (n_heads, dim)) * norm[:, None])[:, dims].flatten(0, 1)
+        rows = (weight.unflatten(0, (n_heads, per_head))[:, :dim] * norm[:, None])[:, dims].flatten(0, 1)
         return rows * (_COPY_GAIN * value.std() / rows.std().clamp(min=1e-12))
 
     # DSA rotates the first dimensions of a head, S-KSA the last.

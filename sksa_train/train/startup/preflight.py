@@ -10,7 +10,7 @@ from sksa_train.parallel.mesh import Mesh, compute_dtype, from_all_ranks, join_j
 from sksa_train.parallel.rank_zero import on_every_rank, say
 from sksa_train.train.planning.job import Job
 from sksa_train.train.startup.agreement import check_ranks_agree
-from sksa_train.train.startup.kernel_check import check_kernels, kernel_variants, tune_kernels
+from sksa_train.train.startup.kernel_check import check_kernels, check_recurrence, kernel_variants, tune_kernels
 
 
 def checked_mesh(job: Job) -> Mesh:
@@ -28,6 +28,8 @@ def checked_mesh(job: Job) -> Mesh:
         if any(from_all_ranks(bool(variants))) and not recipe.deterministic:
             tune_kernels(variants, device, dtype, from_all_ranks=from_all_ranks, rank=dist.get_rank(), report=say)
         on_every_rank(lambda: check_kernels(variants, device, dtype, recipe.deterministic))
+        if configs and (sizes := configs[0].deltanet):
+            on_every_rank(lambda: check_recurrence(sizes, device, dtype))
     set_fusion(device.type == "cuda" if recipe.compile == "auto" else recipe.compile)
     return Mesh.create(device, parallel.tp, parallel.cp, parallel.ep, parallel.timeout_minutes)
 

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from sksa_train.families.frequencies import scaled_frequencies
+from sksa_train.families.recurrence import gated_delta_rule
 from sksa_train.model.cache import Cache
 from sksa_train.model.config import MoeConfig
 from sksa_train.model.decoder import CausalLM
@@ -22,7 +22,8 @@ def scale_name(name):
 
 
 def int8_model(config):
-    model, weights = CausalLM(config, Int8Factory(scaled_frequencies)), dict(named_tensors(random_model(config)))
+    model = CausalLM(config, Int8Factory(scaled_frequencies, gated_delta_rule))
+    weights = dict(named_tensors(random_model(config)))
     for name, parameter in named_tensors(model):
         if parameter.dtype == torch.int8:
             weights[name], weights[scale_name(name)] = quantize_rows(weights[name])
@@ -40,9 +41,8 @@ class Int8Reference(Reference):
     def linear(self, name, x):
         return super().linear(name, rounded_to_int8(x) if f"{self.prefix}{name}.weight_scale" in self.weights else x)
 
-    def experts(self, x, weights, gate_up, down):
-        gate, up = torch.einsum("th,egih->gtei", rounded_to_int8(x), gate_up)
-        return torch.einsum("te,tei,ehi->th", weights, rounded_to_int8(F.silu(gate) * up), down)
+    def into_experts(self, x):
+        return rounded_to_int8(x)
 
 
 def assert_agree_on_half_of_the_texts(found, expected, length=34):
@@ -70,6 +70,7 @@ def test_only_projections_and_experts_are_int8():
     dense = [f"mlp.{x}_proj.weight" for x in ("gate", "up", "down")]
     expected = {*own, *dense, "self_attn.o_proj.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
     expected |= {f"self_attn.{x}.weight" for x in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa")}
+    expected |= {f"linear_attn.{x}.weight" for x in ("in_proj_q", "in_proj_k", "in_proj_v", "in_proj_z", "out_proj")}
     expected |= {x.replace("mlp.", "mlp.shared_experts.") for x in dense}
     found = set()
     for config in CONFIGS.values():

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 import sksa_train
 from sksa_train.families.registry import read_config
 from tests.families.cases import CASES, SWITCH, VOCAB
-from tests.hf.models import CONFORMANCE, INDEXER
+from tests.families.test_gpt_oss import publish_mxfp4
+from tests.hf.models import CONFORMANCE, INDEXER, RECURRENT
 from tests.hf.test_carried_tensors import WARM_UP, publish, train
 from tests.serve.engine.engines import (
     assert_same_as,
@@ -100,6 +101,26 @@ def test_mla_with_fp8_weights_and_a_draft_layer_on_two_ranks(tmp_path):
     train(tmp_path, WARM_UP, model={"layers": "dsa", "dsa": INDEXER | {"budget": 12}})
     with engine(tmp_path / "run/export", tensor_parallel_size=2) as llm:
         assert_same_as(in_transformers(tmp_path / "run/export"), generate(llm, prompts_of(70, 3, vocab_size=VOCAB), 12))
+
+
+def test_gpt_oss_with_mxfp4_experts_on_two_ranks(tmp_path):
+    publish_mxfp4(tmp_path)
+    train(tmp_path, WARM_UP, init=str(tmp_path / "mxfp4"), model={"layers": "dsa", "dsa": INDEXER | {"budget": 12}})
+    with engine(tmp_path / "run/export", tensor_parallel_size=2) as llm:
+        assert_same_as(in_transformers(tmp_path / "run/export"), generate(llm, prompts_of(70, 3, vocab_size=VOCAB), 12))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_recurrent_states_follow_batches_chunks_and_prefix_hits(ranks, tmp_path):
+    folder = export(tmp_path / "export", **RECURRENT)
+    with engine(folder, tensor_parallel_size=ranks, enable_prefix_caching=True) as llm:
+        if ranks == 1:
+            fill_with_nan(llm)
+        long, other, one_token = prompts_of(470, 30, 1)
+        first = generate(llm, [long, long[:77] + other, one_token], 8)
+        second = generate(llm, [long + other], 8)
+        assert_same_as(in_transformers(folder), first + second)
+        assert second[0].num_cached_tokens >= 200  # A block has as many tokens as fill the page of a state.
 
 
 @pytest.mark.parametrize("case", CONFORMANCE, ids=lambda path: path.name)

@@ -10,6 +10,7 @@ from sksa_train.hf.sources import open_source
 from sksa_train.model.cache import Cache
 from sksa_train.quantize.calibration import choose_samples
 from sksa_train.quantize.w8a8 import quantize
+from tests.hf.models import RECURRENT
 from tests.serve.engine.engines import engine, export, prompt_log_probabilities, served_model
 
 
@@ -45,6 +46,12 @@ def assert_quantises_and_serves(source, folder, **options):
 @pytest.mark.parametrize("options", [{}, {"tensor_parallel_size": 2}], ids=["one rank", "two ranks"])
 def test_every_kind(every_kind, options, tmp_path):
     assert_quantises_and_serves(every_kind, tmp_path / "int8", **options)
+
+
+def test_recurrent_layers_sink_logits_and_experts_with_biases(tmp_path):
+    moe = {"experts": 4, "intermediate_size": 32, "layers": [0, 0, 1, 0], "bias": True, "swiglu_limit": 1}
+    source = export(tmp_path / "float", **RECURRENT, sink_logits=True, moe=moe)
+    assert_quantises_and_serves(source, tmp_path / "int8")
 
 
 def test_a_released_export():

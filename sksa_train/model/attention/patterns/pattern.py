@@ -30,11 +30,13 @@ class AttentionInputs(NamedTuple):
     context: ForwardContext
     state: LayerState
     latents: Any = None  # of an MLA layer
+    gate: Tensor | None = None  # [rows, H, d]: its sigmoid multiplies the result
 
     @property
     def options(self) -> OperatorOptions:
         context, plan = self.context, self.state.shared and self.state.shared.plan
-        return OperatorOptions(self.block.projection.scale, context.backend, context.deterministic, plan or None)
+        sinks = self.block.sinks if self.block.config.sink_logits else None
+        return OperatorOptions(self.block.projection.scale, context.backend, context.deterministic, plan or None, sinks)
 
 
 class Milestones(NamedTuple):

@@ -18,7 +18,7 @@ def operator(arguments, result="()"):
     return define
 
 
-def _requests(states, starts):
+def requests(states, starts):
     """For each request of the batch, its row in the runner's tables and its stretch of the batch's tokens."""
     starts = starts.tolist()
     return zip(states.tolist(), map(slice, starts, starts[1:]), strict=False)
@@ -38,13 +38,13 @@ def gather_block_table_cpu(table, out, states, n_blocks, n_rows):
 @operator("table, slots, states, starts, positions, int block_size, bool enabled, int unused")
 def compute_slot_mapping_cpu(table, slots, states, starts, positions, block_size, enabled, unused):
     slots.fill_(unused)
-    for state, tokens in _requests(states, starts) if enabled else ():
+    for state, tokens in requests(states, starts) if enabled else ():
         slots[tokens] = table[state, positions[tokens] // block_size] * block_size + positions[tokens] % block_size
 
 
 @operator("ids, next_ids, states, starts, history, prompt_lengths, done")
 def prepare_prefill_inputs_cpu(ids, next_ids, states, starts, history, prompt_lengths, done):
-    for state, tokens in _requests(states, starts):
+    for state, tokens in requests(states, starts):
         if done[state] < prompt_lengths[state]:
             ids[tokens] = history[state, done[state] :][: tokens.stop - tokens.start]
 
@@ -52,7 +52,7 @@ def prepare_prefill_inputs_cpu(ids, next_ids, states, starts, history, prompt_le
 @operator("states, starts, done, positions, lengths")
 def prepare_pos_seq_lens_cpu(states, starts, done, positions, lengths):
     lengths.zero_()
-    for row, (state, tokens) in enumerate(_requests(states, starts)):
+    for row, (state, tokens) in enumerate(requests(states, starts)):
         lengths[row] = done[state] + tokens.stop - tokens.start
         positions[tokens] = torch.arange(done[state], lengths[row])
 
@@ -67,7 +67,7 @@ def combine_sampled_and_draft_tokens_cpu(ids, states, latest, starts, lengths, p
 
 @operator("states, done, latest, Tensor? tallies, sampled, n_sampled, n_rejected, Tensor? starts, history, lengths")
 def post_update_cpu(states, done, latest, tallies, sampled, n_sampled, n_rejected, starts, history, lengths):
-    for row, (state, tokens) in enumerate(_requests(states, starts)):
+    for row, (state, tokens) in enumerate(requests(states, starts)):
         done[state] += tokens.stop - tokens.start
         if n_sampled[row]:
             latest[state] = history[state, lengths[state]] = token = int(sampled[row, 0])
@@ -90,7 +90,7 @@ def gumbel_sample_cpu(logits, states, temperatures, seeds, positions, divides, *
 @operator("int n_tokens, starts, states, done, history", "Tensor")
 def get_prompt_logprobs_token_ids_cpu(n_tokens, starts, states, done, history):
     targets = torch.zeros(n_tokens, dtype=torch.int64)
-    for state, tokens in _requests(states, starts):
+    for state, tokens in requests(states, starts):
         following = history[state, done[state] + 1 :][: tokens.stop - tokens.start]
         targets[tokens][: len(following)] = following
     return targets

@@ -21,6 +21,14 @@ class TorchPlatform(CpuPlatform):
         from vllm_test_platform import operators  # noqa: F401
 
     @classmethod
+    def verify_model_arch(cls, model_arch):
+        """Every process that builds the model comes here first."""
+        if model_arch == "SksaHybridForCausalLM":
+            from vllm_test_platform.delta_net import take_fp32_too
+
+            take_fp32_too()
+
+    @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
         return "vllm_test_platform.attention.SdpaBackend"
 
