@@ -25,9 +25,10 @@ from sksa_train.parallel.mesh import Mesh, join_job
 from sksa_train.recipe.loading import load_recipe
 from sksa_train.recipe.schema import LossWeights
 from sksa_train.train.batches import Batch, Counts, Pack
-from sksa_train.train.engine import Engine, context_for
+from sksa_train.train.engine import Engine
 from sksa_train.train.losses.objective import Measures, Request
 from sksa_train.train.planning.job import plan_job
+from sksa_train.train.stage_model import context_for
 from sksa_train.train.startup.start import load_stage
 
 

@@ -16,14 +16,16 @@ app(["generate", *common, "--prompt", "a", "--max-new-tokens", "1"], standalone_
 print("after generate:", *sys.modules)
 app(["eval", *common, "--seq-len", "16", "--samples", "1", "--no-retrieval", "--output", output], standalone_mode=False)
 print("after eval:", *sys.modules)
+app(["plan", "smoke"], standalone_mode=False)
+print("after plan:", *sys.modules)
 """
 UNNEEDED = {"deepspeed", "megatron", "torch._dynamo", "torch.distributed.checkpoint", "transformers.modeling_utils"}
 
 
-def test_generating_and_evaluating_import_nothing_for_training(tmp_path):
+def test_commands_import_nothing_that_only_training_needs(tmp_path):
     source = tmp_path / "model"
     export_model(ModelSource(random_model()), source, verify=False)
     lines = run([sys.executable, "-c", PROGRAM, source, tmp_path / "eval"], CUDA_VISIBLE_DEVICES="").stdout.splitlines()
-    generate, evaluate = (set(line.split()) for line in lines if line.startswith("after "))
+    generate, evaluate, plan = (set(line.split()) for line in lines if line.startswith("after "))
     assert "torch" in generate and "matplotlib" not in generate
-    assert not evaluate & UNNEEDED
+    assert not evaluate & UNNEEDED and "deepspeed" not in plan

@@ -8,10 +8,11 @@ from sksa_train.errors import UserError
 from sksa_train.hf.sources import CheckpointSource, Source
 from sksa_train.recipe.schema import LossWeights
 from sksa_train.train.batches import Batch
-from sksa_train.train.engine import Engine, context_for
+from sksa_train.train.engine import Engine
 from sksa_train.train.logging.metrics import ties_by_layer
 from sksa_train.train.losses.objective import Measures, Request
 from sksa_train.train.planning.job import StagePlan
+from sksa_train.train.stage_model import context_for
 
 
 def recorded_as_dead(source: Source | None) -> list[int]:

@@ -2,52 +2,27 @@
 
 import math
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from sksa_train.model.context import ForwardContext, RowSample
-from sksa_train.model.decoder import CausalLM
 from sksa_train.model.feed_forward.router import Router
 from sksa_train.model.roles import tensors_with_roles
 from sksa_train.ops.runtime.fusion import expect_rows
-from sksa_train.parallel.layers import MegatronFactory
 from sksa_train.parallel.mesh import Mesh, compute_dtype
-from sksa_train.parallel.sharded_view import view_of
 from sksa_train.recipe.schema import LossWeights, Recipe
-from sksa_train.train.batches import Batch, Pack
+from sksa_train.train.batches import Batch
 from sksa_train.train.deepspeed.setup import averages_gradients, partitioning, start_deepspeed, whole_size
 from sksa_train.train.deepspeed.zero_state import ZeroState, forgetting_recomputed_modules
 from sksa_train.train.losses.objective import Measures, Objective, Request
 from sksa_train.train.planning.job import StagePlan
+from sksa_train.train.stage_model import context_for, stage_model
 
 
 class Update(NamedTuple):
     applied: bool  # false if any rank had a non-finite gradient
     measures: Measures
-
-
-def context_for(recipe: Recipe, stage: StagePlan, step: int, pack: Pack, mesh: Mesh, **options: Any) -> ForwardContext:
-    """The stage's training pass over this rank's rows of a pack. `options` change it, and so do its losses."""
-    settings: dict[str, Any] = {
-        "backend": recipe.backend,
-        "sparse": stage.spec.attention == "sparse",
-        "mix_coeff": stage.mix_coeff(step),
-        "recompute": recipe.recompute,
-        "deterministic": recipe.deterministic,
-        "kl_sample": RowSample(stage.kl_stride, (recipe.seed, step)),
-    }
-    return ForwardContext(view_of(pack.lengths, stage.config.chunk_size, mesh.device, mesh.cp), **settings | options)
-
-
-def stage_model(stage: StagePlan, mesh: Mesh, dtype: torch.dtype) -> CausalLM:
-    """This rank's slice of it, with empty weights, of which only those that the stage trains take gradients."""
-    with mesh.device:
-        lm = CausalLM(stage.config, MegatronFactory(mesh, dtype), dtype)
-    for _, tensor, role in tensors_with_roles(lm):
-        tensor.requires_grad_(stage.trains(role))
-    return lm
 
 
 class Engine:

@@ -15,6 +15,7 @@ from sksa_train.model.layers.factory import Matrix
 from sksa_train.model.roles import tensors_with_roles
 from sksa_train.parallel.mesh import Mesh
 from sksa_train.recipe.schema import Recipe
+from sksa_train.train.deepspeed import BUCKET_ELEMENTS
 from sksa_train.train.deepspeed.zero_experts import ExpertGroups, mark_as_sharded_experts
 from sksa_train.train.losses.objective import Objective
 
@@ -23,7 +24,6 @@ deepspeed.utils.logger.setLevel(logging.ERROR)
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 # ZeRO-1 in bf16 would print its memory, and collect garbage, twice for each group.
 bf16_optimizer.see_memory_usage = lambda *_, **__: None
-BUCKET_ELEMENTS = 10**8
 
 
 def averages_gradients(recipe: Recipe) -> bool:

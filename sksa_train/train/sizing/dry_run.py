@@ -22,11 +22,11 @@ from sksa_train.model.tensors import tensor_specs
 from sksa_train.parallel.mesh import Mesh
 from sksa_train.recipe.schema import Recipe
 from sksa_train.train.batches import Counts, Pack
-from sksa_train.train.engine import context_for, stage_model
 from sksa_train.train.losses.objective import Objective, Request
 from sksa_train.train.planning.job import StagePlan
 from sksa_train.train.sizing.allocations import Allocations
 from sksa_train.train.sizing.silent_mesh import Collective, silent_mesh
+from sksa_train.train.stage_model import context_for, stage_model
 
 
 class MicroBatch:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sksa_train.parallel.mesh import compute_dtype
-from sksa_train.train.deepspeed.setup import BUCKET_ELEMENTS
+from sksa_train.train.deepspeed import BUCKET_ELEMENTS
 from sksa_train.train.planning.job import Job, StagePlan
 from sksa_train.train.sizing.dry_run import Footprint, count_weights, dry_run
 
