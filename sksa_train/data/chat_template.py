@@ -24,8 +24,13 @@ from sksa_train.errors import UserError
 _BREAK, _REAL, _FLAG = "\ufdd0", "\ufdd1", "\ufdd2"
 _FLAGS, _OURS = re.compile(f"{_FLAG}(\\d+){_FLAG}"), re.compile(f"{_FLAG}\\d+{_FLAG}|{_BREAK}")
 _RESERVED = re.compile(f"[{_BREAK}{_REAL}{_FLAG}]")
-_ASKED, _SAID, _NEXT = "AAAA", "BBBB", "CCCC"
-_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {}}}
+_ASKED, _SAID, _NEXT, _CALLED = "AAAA", "BBBB", "CCCC", "DDDD"
+_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": _CALLED, "arguments": {}}}
+_WITH_CALL: list[Message] = [
+    {"role": "user", "content": "?"},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": _ASKED, "tool_call_id": _CALL["id"]},
+]
 Spans = list[tuple[int, int]]
 
 
@@ -35,6 +40,7 @@ class Frame(NamedTuple):
     before_question: str
     before_answer: str
     after_answer: str  # up to the next question
+    before_words: str  # `before_answer`, and what a model writes itself before its words, such as gpt-oss's channel
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -73,11 +79,15 @@ class ChatTemplate:
             self.frame, openings, closings = self._try_out(_any_of(special))
         except UserError as error:
             raise UserError(f"{tokenizer.name_or_path}: in a trial chat, {error}") from None
-        self._opening, self._closing = _any_of(openings), _any_of(closings)
+        own_to_calls = self._closing_of_calls(_any_of(special), _any_of(closings))
+        self._opening, self._closing = _any_of(openings), _any_of(closings + own_to_calls)
+        self._call_closing = _any_of(own_to_calls or closings)
         # GLM's ends an answer only by starting the next question, and a model must learn to end the last one too.
-        is_ended = self._closing.search(self._render(_turns(_ASKED, _SAID)).rpartition(_SAID)[2])
-        self._missing_end = "" if is_ended else closings[0]
-        self.stops = {index for index, token in added.items() if token.content in closings}  # They end a turn.
+        last = self._closing.search(self._render(_turns(_ASKED, _SAID)).rpartition(_SAID)[2])
+        self._missing_end = "" if last else closings[0]
+        # gpt-oss ends its reasoning as it does earlier answers, so only what ends the last one ends a turn.
+        ending = [last[0] if last else closings[0], *own_to_calls]
+        self.stops = {index for index, token in added.items() if token.content in ending}
         boundaries = {*special, *(x.strip() for x in (*openings, *closings) if not self._markers.search(x))}
         self._forgeable, self._forgeable_by_users = _any_of(boundaries), _any_of(boundaries | markers)
         self._backend, self._own_ids = _with_renamed_markers(tokenizer, markers)
@@ -91,7 +101,7 @@ class ChatTemplate:
     def _try_out(self, special: re.Pattern[str]) -> tuple[Frame, list[str], list[str]]:
         """Its frame, and the texts that open and that close an answer."""
 
-        def around_answer(before: list[Message]) -> tuple[str, str, str]:
+        def around_answer(before: list[Message]) -> Frame:
             text = self._render([*before, *_turns("", _SAID, _NEXT)[1:]])
             if not (found := re.search(f"(.*){_ASKED}(.*){_SAID}(.*){_NEXT}", text, re.DOTALL)):
                 raise UserError("the chat template leaves messages out")
@@ -100,19 +110,27 @@ class ChatTemplate:
             shared = len(_shared_start(found[2], prompted))
             # Two markers, such as <think> and </think>, may start alike.
             shared = next((x.start() for x in self._markers.finditer(found[2]) if x.start() < shared < x.end()), shared)
-            return found[1], found[2][: shared or None], found[3]
+            return Frame(found[1], found[2][: shared or None], found[3], found[2])
 
-        frame = Frame(*around_answer(_turns(_ASKED)))
+        frame = around_answer(_turns(_ASKED))
         if not frame.before_answer:
             raise UserError("the chat template writes nothing between a question and its answer")
         openings = [frame.before_answer]
         with suppress(UserError):  # It need not know tools.
-            call, result = {"content": "", "tool_calls": [_CALL]}, {"tool_call_id": _CALL["id"], "content": _ASKED}
-            opening = around_answer([*_turns("?"), {"role": "assistant"} | call, {"role": "tool"} | result])[1]
+            opening = around_answer(_WITH_CALL).before_answer
             openings.append(opening[found.start() :] if (found := self._markers.search(opening)) else opening)
         ends = (frame.after_answer, self._render(_turns(_ASKED, _SAID)).rpartition(_SAID)[2])
         closings = [found[0] for end in ends if (found := special.match(end.lstrip()))]
         return frame, openings, closings or [_shared_start(*ends)]
+
+    def _closing_of_calls(self, special: re.Pattern[str], closing: re.Pattern[str]) -> list[str]:
+        """The marker that ends a tool call, if the template does not end it as it does an answer."""
+        with suppress(UserError):
+            _, is_written, rest = self._render(_WITH_CALL).rpartition(_ASKED)[0].partition(_CALLED)
+            if is_written and not closing.search(rest):
+                end = self._render(_WITH_CALL[:2]).rstrip()
+                return [marker for marker in special.findall(rest) if end.endswith(marker)][:1]
+        return []
 
     def _guarded(self, value: Any, forgeable: re.Pattern[str]) -> Any:
         if isinstance(value, str):
@@ -135,10 +153,10 @@ class ChatTemplate:
         tools, options = (self._guarded(x, self._forgeable) for x in (chat.tools, chat.options))
         return self._render(messages, asks, tools=tools, **options)
 
-    def _answer_at(self, text: str, after: int, own_end: int = 0) -> tuple[int, int] | None:
+    def _answer_at(self, text: str, after: int, own_end: int = 0, calls: bool = False) -> tuple[int, int] | None:
         if not (opening := self._opening.search(text, after)):
             return None
-        closing = self._closing.search(text, max(opening.end(), own_end))
+        closing = (self._call_closing if calls else self._closing).search(text, max(opening.end(), own_end))
         return opening.end(), closing.end() if closing else own_end or len(text)
 
     def _answers(self, chat: Chat, text: str) -> Spans:
@@ -150,7 +168,7 @@ class ChatTemplate:
                 problem = f"the chat template leaves out message {index + 1}, of the role {message['role']}"
                 raise UserError(f"{problem}; move its text into a user's message")
             if message["role"] == "assistant" and index:
-                span = self._answer_at(text, after, ends.get(index, 0))
+                span = self._answer_at(text, after, ends.get(index, 0), bool(calls))
                 if not span or not span[0] <= ends.get(index, span[0]) <= span[1] <= ends.get(index + 1, len(text)):
                     raise UserError(f"the chat template does not write message {index + 1} as it does other answers")
                 if not all(name in text[slice(*span)] for name in calls):

@@ -65,6 +65,8 @@ def _advice(name: str, error: Exception) -> str:
         return f"name the folder that holds that file, {path.parent}"
     if os.path.isdir(path) and (inside := sorted(path.glob("*/tokenizer.json"))):  # noqa: PTH112
         return f"name a folder that has one, such as {inside[0].parent}"
+    if "custom code" in reason:
+        return "it is code of the model's own, which is not run. Convert it to a tokenizer.json, and save that there"
     return f"name a hub model, a folder or `{BYTES}`" + ("" if reason.startswith("Repo id") else f" ({reason})")
 
 

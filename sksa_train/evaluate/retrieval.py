@@ -36,7 +36,7 @@ class Asker:
         with nullcontext() if chat else suppress(UserError):
             if chat is not False:
                 template, self.is_chat = ChatTemplate(tokenizer), True
-                self.opening, self.before_answer, self.after_answer = map(template.tokens, template.frame)
+                self.opening, _, self.after_answer, self.before_answer = map(template.tokens, template.frame)
 
     def encoded(self, *texts: str) -> list[np.ndarray]:
         return [self.encoder([text]).tokens[len(self.encoder.opening) : -1] for text in texts]

@@ -7,6 +7,7 @@ from sksa_train.errors import UserError
 from sksa_train.families.family import StockFamily
 from sksa_train.families.keys.checks import Keys, Values, check_size, refuse_others, stated_keys
 from sksa_train.families.keys.experts import read_experts
+from sksa_train.families.keys.rope import yarn_slope
 from sksa_train.families.naming import STACKED_EXPERTS, Naming
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.sections import MoeConfig
@@ -46,7 +47,7 @@ class DeepseekV3(StockFamily):
         mla |= {"query_rank": query_rank or 0, "rope_interleaved": bool(keys.get("rope_interleave", True))}
         values, rope = {"mla": mla} | _read_experts(keys), keys["rope_parameters"]
         if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
-            gain = 1 + rope["mscale_all_dim"] * _yarn_slope(rope["factor"])
+            gain = 1 + rope["mscale_all_dim"] * yarn_slope(rope["factor"])
             values["softmax_scale"] = keys["head_dim"] ** -0.5 * gain * gain
         return values
 
@@ -56,12 +57,16 @@ class DeepseekV3(StockFamily):
     def write_rope(self, config: ModelConfig) -> dict[str, Any]:
         """The softmax's scale is YaRN's `mscale_all_dim` here, and vLLM takes the attention factor from `mscale`."""
         keys, rope = super().write_rope(config), config.rope
-        if slope := _yarn_slope(rope.factor):
-            gain = math.sqrt(config.attention_scale * math.sqrt(config.head_dim))
-            keys["rope_scaling"]["mscale_all_dim"] = round((gain - 1) / slope, _DIGITS)
-            if rope.attention_factor is not None:
-                keys["rope_scaling"]["mscale"] = round((rope.attention_factor * gain - 1) / slope, _DIGITS)
-        return keys
+        if rope.type == "default":
+            return keys
+        if rope.type != "yarn" or not rope.truncate or rope.factor == 1:
+            raise UserError("vLLM takes any scaled RoPE of this architecture for DeepSeek's YaRN")
+        slope, gain = yarn_slope(rope.factor), math.sqrt(config.attention_scale * math.sqrt(config.head_dim))
+        gains = {"mscale": (rope.attention_factor or 1 + slope) * gain, "mscale_all_dim": gain}
+        scaling = keys["rope_scaling"] | {key: round((x - 1) / slope, _DIGITS) for key, x in gains.items()}
+        if all(scaling[key] for key in gains):
+            scaling.pop("attention_factor", None)  # They imply it, and vLLM takes a stated 1 to mean no gain at all.
+        return keys | {"rope_scaling": scaling}
 
     def write_options(self, config: ModelConfig) -> dict[str, Any]:
         if not (mla := config.mla):
@@ -74,11 +79,6 @@ class DeepseekV3(StockFamily):
 class Glm4MoeLite(DeepseekV3):
     model_type, config_class, architecture = "glm4_moe_lite", "Glm4MoeLiteConfig", "Glm4MoeLiteForCausalLM"
     aliases = published_code = ()  # type: ignore[assignment]
-
-
-def _yarn_slope(factor: float) -> float:
-    """YaRN multiplies queries and keys by 1 + mscale times this."""
-    return 0.1 * math.log(max(1, factor))
 
 
 def _read_experts(keys: Keys) -> Values:

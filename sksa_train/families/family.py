@@ -4,13 +4,22 @@ from dataclasses import fields
 from typing import Any, ClassVar
 
 from sksa_train.errors import UserError
-from sksa_train.families.keys.checks import SIZES, Keys, Values, refuse_others, transformers_config
+from sksa_train.families.keys.checks import (
+    SIZES,
+    Keys,
+    Values,
+    check_sizes,
+    refuse_others,
+    stated_keys,
+    transformers_config,
+)
 from sksa_train.families.keys.rope import read_rope, write_rope
 from sksa_train.families.keys.sparse import read_sparse_layers
-from sksa_train.families.keys.versions import EXPERTS_AND_INT8_VERSION, PLAIN_VERSION, VERSION_KEY
+from sksa_train.families.keys.versions import EXPERTS_AND_INT8_VERSION, FORMAT_VERSION, PLAIN_VERSION, VERSION_KEY
 from sksa_train.families.keys.windows import read_windows
 from sksa_train.families.naming import Naming
 from sksa_train.model.config import ModelConfig
+from sksa_train.model.sections import ConfigError
 
 # Every `config.json` has these under the names that `ModelConfig` gives them.
 COMMON_KEYS = (*SIZES, "tie_word_embeddings", "rms_norm_eps", "initializer_range")
@@ -27,8 +36,26 @@ class Family:
     aliases: ClassVar[tuple[str, ...]] = ()  # other values of `model_type` for the same architecture
     draft_layers: ClassVar[int] = 0  # of multi-token prediction, where a file does not say how many it has
 
+    def read_config(self, file: Keys) -> ModelConfig:
+        """What the model cannot compute is refused by name."""
+        if type(version := file.get(VERSION_KEY, 0)) is not int:
+            raise UserError(f"{VERSION_KEY} is {version!r}; it must be a whole number, without quotes")
+        if version > FORMAT_VERSION:
+            raise UserError(f"{VERSION_KEY} is {version}; upgrade sksa-train to read this export")
+        try:
+            check_sizes(file)
+            values = self.read(file)
+            given = stated_keys(file) | {key: values[key] for key in SIZES}
+            return ModelConfig.from_dict(values | self.read_layers(given))
+        except KeyError as error:
+            raise UserError(f"the key {error} is missing") from None
+        except ConfigError as error:
+            raise UserError(str(error)) from None
+        except (TypeError, AttributeError, ArithmeticError) as error:
+            raise UserError(f"a value has the wrong type or size ({error})") from None
+
     def read(self, file: Keys) -> Values:
-        """The backbone that a `config.json` describes. What the model cannot compute is refused by name."""
+        """The backbone that a `config.json` describes."""
         raise NotImplementedError
 
     def read_layers(self, given: Keys) -> Values:

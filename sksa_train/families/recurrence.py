@@ -33,15 +33,17 @@ def gated_delta_rule(
     `beta` are [rows, value heads]. Returns the outputs, shaped like the values, and the fp32 states after the runs.
     """
     inputs = (query, key, value, decay, beta)
+    on_kernels = uses_kernels(backend, query)
+    if on_kernels and lengths.all():  # They need no zeros to start from, which would be 2 MiB for each document.
+        return _on_kernels(inputs, lengths, state)
     if state is None:
         state = decay.new_zeros(len(lengths), value.shape[1], key.shape[2], value.shape[2])
     if query.is_meta:
         return _AsKernelsAllocate.apply(*inputs), state
-    run = _on_kernels if uses_kernels(backend, query) else _in_pytorch
     if lengths.all():
-        return run(inputs, lengths, state)
+        return _in_pytorch(inputs, lengths, state)
     busy = torch.from_numpy(np.flatnonzero(lengths)).to(state.device)
-    out, latest = run(inputs, lengths[lengths > 0], state[busy])
+    out, latest = (_on_kernels if on_kernels else _in_pytorch)(inputs, lengths[lengths > 0], state[busy])
     return out, state.index_copy(0, busy, latest)
 
 
@@ -56,18 +58,18 @@ def uses_kernels(backend: str, like: Tensor) -> bool:
     return True
 
 
-def _on_kernels(inputs: tuple[Tensor, ...], lengths: np.ndarray, state: Tensor) -> tuple[Tensor, Tensor]:
+def _on_kernels(inputs: tuple[Tensor, ...], lengths: np.ndarray, state: Tensor | None) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 
     options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
     if lengths.max() == 1 and not any(x.requires_grad for x in inputs):  # That kernel has no backward.
         query, key, value, decay, beta = (x[:, None].contiguous() for x in inputs)
-        out, state = fused_recurrent_gated_delta_rule(query, key, value, g=decay, beta=beta, **options)
-        return out[:, 0], state
+        out, latest = fused_recurrent_gated_delta_rule(query, key, value, g=decay, beta=beta, **options)
+        return out[:, 0], latest
     on_host = torch.from_numpy(np.r_[0, lengths.cumsum()])
-    ends = {"cu_seqlens": on_host.to(state.device, non_blocking=True), "cu_seqlens_cpu": on_host}
-    out, state = chunk_gated_delta_rule(*(x[None].contiguous() for x in inputs), **options, **ends)
-    return out[0], state
+    ends = {"cu_seqlens": on_host.to(inputs[0].device, non_blocking=True), "cu_seqlens_cpu": on_host}
+    out, latest = chunk_gated_delta_rule(*(x[None].contiguous() for x in inputs), **options, **ends)
+    return out[0], latest
 
 
 def _in_pytorch(inputs: tuple[Tensor, ...], lengths: np.ndarray, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,8 @@ from sksa_train.families.deepseek_v32 import DeepseekV32, GlmMoeDsa
 from sksa_train.families.family import Family, StockFamily
 from sksa_train.families.gemma3 import Gemma3
 from sksa_train.families.gpt_oss import GptOss
-from sksa_train.families.keys.checks import SIZES, Keys, check_sizes, stated_keys
-from sksa_train.families.keys.rope import write_rope
-from sksa_train.families.keys.versions import FORMAT_VERSION, VERSION_KEY
+from sksa_train.families.keys.checks import Keys
+from sksa_train.families.keys.rope import write_rope, yarn_slope
 from sksa_train.families.ksa import Ksa
 from sksa_train.families.llama import Llama
 from sksa_train.families.mistral import Ministral, Mistral
@@ -25,7 +24,7 @@ from sksa_train.families.sksa import Sksa
 from sksa_train.families.smollm3 import SmolLM3
 from sksa_train.model.attention.kinds import LayerSpec
 from sksa_train.model.config import ModelConfig
-from sksa_train.model.sections import ConfigError
+from sksa_train.model.sections import RopeConfig
 
 # A model that records no family is exported as the first of these that computes it.
 STOCK_FAMILIES: tuple[StockFamily, ...] = (
@@ -67,23 +66,7 @@ def family_of(file: Keys) -> Family:
 
 
 def read_config(file: Keys) -> ModelConfig:
-    """What the model cannot compute is refused by name."""
-    family = family_of(file)
-    if type(version := file.get(VERSION_KEY, 0)) is not int:
-        raise UserError(f"{VERSION_KEY} is {version!r}; it must be a whole number, without quotes")
-    if version > FORMAT_VERSION:
-        raise UserError(f"{VERSION_KEY} is {version}; upgrade sksa-train to read this export")
-    try:
-        check_sizes(file)
-        values = family.read(file)
-        given = stated_keys(file) | {key: values[key] for key in SIZES}
-        return ModelConfig.from_dict(values | family.read_layers(given))
-    except KeyError as error:
-        raise UserError(f"the key {error} is missing") from None
-    except ConfigError as error:
-        raise UserError(str(error)) from None
-    except (TypeError, AttributeError, ArithmeticError) as error:
-        raise UserError(f"a value has the wrong type or size ({error})") from None
+    return family_of(file).read_config(file)
 
 
 def export_family(config: ModelConfig, int8: bool = False) -> Family:
@@ -109,9 +92,9 @@ def _computation(config: ModelConfig) -> dict[str, Any]:
     """What two configs have in common exactly if they compute the same."""
     values = {item.name: getattr(config, item.name) for item in fields(config) if item.name not in _NOT_COMPARED}
     values["layers"] = [
-        (_keys_read(x, config), x.rope and write_rope(x.rope), x.has_experts) for x in config.layer_specs
+        (_keys_read(x, config), x.rope and _rotation(x.rope), x.has_experts) for x in config.layer_specs
     ]
-    values["softmax_scale"] = config.attention_scale
+    values["softmax_scale"] = _rounded(config.attention_scale)
     values["attention_output_bias"] = config.attention_bias and config.attention_output_bias
     values["deltanet"] = config.deltanet if "recurrent" in config.kinds else None
     if config.expert_layers:
@@ -119,6 +102,17 @@ def _computation(config: ModelConfig) -> dict[str, Any]:
     if len(config.expert_layers) == config.num_hidden_layers:
         del values["intermediate_size"], values["mlp_bias"]
     return values
+
+
+def _rounded(value: float) -> float:
+    """To about fp32's digits, since some families write a scale through other numbers."""
+    return float(f"{value:.7g}")
+
+
+def _rotation(rope: RopeConfig) -> dict[str, Any]:
+    if rope.type == "yarn":
+        rope = replace(rope, attention_factor=_rounded(rope.attention_factor or 1 + yarn_slope(rope.factor)))
+    return write_rope(rope)
 
 
 def _keys_read(layer: LayerSpec, config: ModelConfig) -> Any:

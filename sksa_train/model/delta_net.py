@@ -17,13 +17,15 @@ from sksa_train.model.context import ForwardContext, LayerState, Losses
 from sksa_train.model.layers.arithmetic import Operand
 from sksa_train.model.layers.factory import Factory
 from sksa_train.model.layers.norms import HeadNorm
-from sksa_train.model.roles import BIAS, amend, declare
+from sksa_train.model.roles import BIAS, KeepsDtypes, Role, amend, declare
 from sksa_train.model.sequence.view import View
 from sksa_train.ops.rows import swiglu
 
 
-class GatedDeltaNet(nn.Module):
+class GatedDeltaNet(KeepsDtypes):
     """Ranks split the key heads. Each comes with its group of value heads, and all tensors here are laid out so."""
+
+    A_log: Tensor
 
     def __init__(self, config: ModelConfig, index: int, factory: Factory) -> None:
         super().__init__()
@@ -39,8 +41,10 @@ class GatedDeltaNet(nn.Module):
         self.in_proj_q, self.in_proj_k, self.in_proj_v, self.in_proj_z = map(projection, (keys, keys, values, values))
         self.in_proj_b, self.in_proj_a = (projection(sizes.value_heads, quantized=False) for _ in range(2))
         self.conv_q, self.conv_k, self.conv_v = (factory.matrix(n, 1, sizes.conv_size) for n in (keys, keys, values))
-        self.A_log, self.dt_bias = (nn.Parameter(torch.empty(self.heads * self.group)) for _ in range(2))
-        declare(self, **dict.fromkeys(("A_log", "dt_bias"), replace(BIAS, split_dim=0)))
+        # bf16 would move a head's rate of decay by over 1%. So it stays in fp32, and `dt_bias` learns in its place.
+        self.register_buffer("A_log", torch.empty(self.heads * self.group, dtype=torch.float32))
+        self.dt_bias = nn.Parameter(torch.empty(self.heads * self.group))
+        declare(self, A_log=Role("state", "log_rates", split_dim=0), dt_bias=replace(BIAS, split_dim=0))
         self.norm = HeadNorm(sizes.value_dim, config.rms_norm_eps, factory.tp)
         self.out_proj = factory.row(values, hidden)
 
@@ -76,7 +80,8 @@ class GatedDeltaNet(nn.Module):
         value, decay, beta = value.reshape(len(raw), -1, sizes.value_dim), decay.flatten(1), b.sigmoid().flatten(1)
         if self.delta_rule is None:
             raise ValueError("a recurrent layer needs a model whose factory was given a `delta_rule`")
-        out, latest = self.delta_rule(query, key, value, decay, beta, view.run_lengths, earlier, context.backend)
+        backend = "torch" if context.deterministic else context.backend  # The library's kernels tune themselves.
+        out, latest = self.delta_rule(query, key, value, decay, beta, view.run_lengths, earlier, backend)
         view.keep_state(self.index, (history, latest), (self.heads, self.heads * group))
         return out.reshape(*raw.shape[:2], widths[2])
 

@@ -13,7 +13,7 @@ ParameterGroup = Literal["backbone", "summary", "pooling", "indexer"]
 class Role:
     # A "scale" belongs to an int8 matrix. "state" is a buffer: it is saved and loaded, but no optimiser sees it.
     use: Literal["matrix", "embedding", "gain", "bias", "scale", "state"]
-    start: Literal["normal", "xavier", "ones", "zeros"] = "normal"
+    start: Literal["normal", "xavier", "ones", "zeros", "log_rates"] = "normal"
     group: ParameterGroup = "backbone"  # A stage trains whole groups.
     split_dim: int | None = None  # Tensor-parallel ranks hold slices along this dimension.
     per_expert: bool = False  # Dimension 0 counts experts, which expert-parallel ranks deal out between them.
@@ -39,8 +39,8 @@ class KeepsDtypes(nn.Module):
     """`to`, `half` and their like move its tensors, but do not cast integers or those with a precision of their own."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        roles = declared_roles(self)
-        kept = {id(x) for name, x in named_tensors(self) if not x.is_floating_point() or roles[name].keeps_dtype}
+        own = {name for name, role in declared_roles(self).items() if role.keeps_dtype}
+        kept = {id(x) for name, x in named_tensors(self) if not x.is_floating_point() or name in own}
 
         def keeping_dtype(x: Tensor) -> Tensor:
             changed = fn(x)

@@ -327,3 +327,8 @@ class MoeConfig(Section):
                 )
         else:
             self._require(not self.intermediate_size, "intermediate_size", "set `experts` too, or leave it at 0")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each expert is a SwiGLU with no bias or limit."""
+        return self.swiglu_limit is None and not self.bias

@@ -32,6 +32,8 @@ def initial_value(name: str, spec: TensorSpec, config: ModelConfig, seed: int) -
         return value.fill_(start == "ones")
     digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
     generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+    if start == "log_rates":  # Heads forget over anything from one token to a thousand.
+        return value.uniform_(-7, 0, generator=generator)
     if start == "normal":
         return value.normal_(0, config.initializer_range, generator=generator)
     return torch.nn.init.xavier_uniform_(value, generator=generator)

@@ -115,7 +115,7 @@ class ServingFactory(Factory):
 
     def new_experts(self, moe: MoeConfig, hidden_size: int) -> nn.Module:
         layer = next(self._expert_layers)
-        if moe.swiglu_limit is None and not moe.bias:
+        if moe.is_plain:
             return FusedExperts(self.settings, self.config, layer)
         return (_OwnInt8Experts if self.settings.quant_config else _OwnExperts)(moe, hidden_size, self.tp)
 

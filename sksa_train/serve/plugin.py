@@ -24,8 +24,12 @@ class _ExportConfig(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> PreTrainedConfig:
         if not _is_supported():
             raise RuntimeError(f"sksa-train serves its exports in vLLM {SUPPORTED}.x, and this is {version('vllm')}")
-        from sksa_train.hf.remote_code.configuration_sksa import SksaConfig
+        from transformers import AutoModelForCausalLM
 
+        from sksa_train.hf.remote_code.modeling_sksa import SksaConfig, SksaForCausalLM
+
+        # Otherwise transformers would tie this class to the first export's code, which has only what that one needs.
+        AutoModelForCausalLM.register(SksaConfig, SksaForCausalLM, exist_ok=True)
         return SksaConfig.from_dict(config_dict, **options)
 
 
@@ -42,10 +46,10 @@ class _Export:
 
     @staticmethod
     def verify_and_update_config(settings: "VllmConfig") -> None:
-        from sksa_train.serve.settings import keep_states_in_fp32, refuse_unsupported
+        from sksa_train.serve.settings import fill_in_defaults, refuse_unsupported
 
         refuse_unsupported(settings)
-        keep_states_in_fp32(settings)
+        fill_in_defaults(settings)
 
 
 class _Qwen3:

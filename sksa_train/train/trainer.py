@@ -149,7 +149,7 @@ class Trainer:
         with closing(Engine(recipe, stage, mesh)) as engine:
             load_stage(engine, self.source, self.step)
             place = dist.get_rank(), dist.get_world_size()
-            carried = on_every_rank(lambda: pieces_to_keep(self.source, "backbone" in stage.trained, *place))
+            carried = on_every_rank(lambda: pieces_to_keep(self.source, stage.trained, *place))
             gauges = Gauges(self.job, engine, self.batches, self.step_group)
             for step, batch in self.batches.from_step(stage, self.step + 1):
                 with profiled(recipe, step):

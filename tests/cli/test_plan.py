@@ -79,7 +79,7 @@ def test_the_search_finds_the_best_of_all_layouts(card_gib, experts):
     ]
     fitting = [layout for layout in everything if needs.peak_memory(layout) <= USABLE_SHARE * card_gib * 2**30]
     expected = {}
-    for layout in sorted(fitting, key=needs.mean_traffic):
+    for layout in sorted(fitting, key=lambda x: (bool(experts) and x.zero == 3, needs.mean_traffic(x))):
         expected.setdefault(layout._replace(zero=0), layout)
     found = best_layouts(needs, 8, 4, card_gib * 2**30, 2)
     assert len(expected) > 2 and found == list(expected.values())[:2]

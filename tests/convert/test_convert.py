@@ -238,7 +238,10 @@ def test_a_stage_that_is_added_later_gets_a_report_of_its_own(convert, tmp_path,
     assert "--max-loss" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("sharing", "model_type"), [([], "glm_moe_dsa"), (["model.indexer_layers=1"], "deepseek_v32")])
+@pytest.mark.parametrize(
+    ("sharing", "model_type"),
+    [([], "glm_moe_dsa"), (["model.indexer_layers=1", "model.dsa.rope_interleaved=false"], "deepseek_v32")],
+)
 def test_a_trained_mla_model_converts_to_one_that_stock_transformers_loads(
     sharing, model_type, convert, inputs, tmp_path
 ):

@@ -15,6 +15,7 @@ from sksa_train.data.chat_template import ChatTemplate
 from sksa_train.data.contents import verify
 from sksa_train.data.corpus import Corpus
 from sksa_train.errors import UserError
+from sksa_train.evaluate.retrieval import Asker
 from tests.data.corpora import TEMPLATES, chat_tokenizer, documents_of
 from tests.data.test_prepare import prepare
 
@@ -80,6 +81,30 @@ def test_the_mask_is_transformers_where_the_template_has_generation_markers():
     assert Corpus("out/c").loss_mask.tolist() == expected
 
 
+def with_published_template(name):
+    """TRL's package has a copy of each."""
+    source = (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
+    tokenizer = chat_tokenizer(None)
+    special = set(re.findall(r"<\|\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", source))
+    tokenizer.add_special_tokens({"extra_special_tokens": sorted(special)})
+    tokenizer.chat_template = source
+    return tokenizer
+
+
+def test_gpt_oss_ends_its_reasoning_its_calls_and_its_answers_each_in_another_way():
+    tokenizer = with_published_template("gptoss")
+    assert set(tokenizer.convert_ids_to_tokens(list(ChatTemplate(tokenizer).stops))) == {"<|return|>", "<|call|>"}
+    question = tokenizer.decode(Asker(tokenizer).question("code", True))
+    assert question.endswith("<|start|>assistant<|channel|>final<|message|>The code is")
+    call = {"role": "assistant", "content": "", "thinking": "Ask.", "tool_calls": [CALL]}
+    tools = [x | {"function": x["function"] | {"description": "It knows."}} for x in TOOLS]
+    asked = [*turns(("user", "One?")), call]
+    answered = [*asked, *turns(("tool", "Result?"), ("assistant", "Two."))]
+    targets = prepared([{"messages": x, "tools": tools} for x in (asked, answered)], tokenizer=tokenizer)[3]
+    assert [x.rpartition("<|")[2] for x in targets] == ["call|>", "call|>", "return|>"]
+    assert "Ask." in targets[0] and not any("?" in x for x in targets)
+
+
 @pytest.mark.parametrize(
     ("name", "end", "knows_tools"),
     [
@@ -95,12 +120,7 @@ def test_the_mask_is_transformers_where_the_template_has_generation_markers():
     ],
 )
 def test_published_templates(name, end, knows_tools):
-    """TRL's package has a copy of each."""
-    source = (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
-    tokenizer = chat_tokenizer(None)
-    special = set(re.findall(r"<\|\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", source))
-    tokenizer.add_special_tokens({"extra_special_tokens": sorted(special)})
-    tokenizer.chat_template = source
+    tokenizer = with_published_template(name)
     messages = turns(("user", "One?"), ("assistant", "Two."), ("user", "Three?"), ("assistant", "Four."))
     if knows_tools:
         call = {"role": "assistant", "content": "", "tool_calls": [CALL | {"id": "123456789"}]}

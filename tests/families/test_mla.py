@@ -106,7 +106,10 @@ def test_kimi_k2_is_deepseek_v3_under_another_name(tmp_path):
 @pytest.mark.parametrize(
     ("case", "changes", "expected"),
     [
-        ("DeepSeek-V3", [], ("deepseek_v32", 64)),
+        ("DeepSeek-V3", [], ("glm_moe_dsa", 32)),
+        ("DeepSeek-V3", ["model.dsa.rope_interleaved=false", "model.dsa.heads=64"], ("deepseek_v32", 64)),
+        *(("DeepSeek-V3", [f"model.rope.factor={x}"], ("glm_moe_dsa", 32)) for x in (48, 64, 80, 160)),
+        ("DeepSeek-V3", ["model.rope.type=linear"], ("sksa", 32)),
         ("DeepSeek-V3", [f"model.indexer_layers={[1] + [0] * 60}"], ("glm_moe_dsa", 32)),
         ("GLM-4.7-Flash", [], ("glm_moe_dsa", 32)),
         ("GLM-4.7-Flash", ["model.dsa.local_window=128"], ("sksa", 32)),

@@ -17,8 +17,9 @@ from sksa_train.model.cache import Cache
 from sksa_train.model.sections import ConfigError, DeltaNetConfig
 from sksa_train.train.startup.kernel_check import check_recurrence
 from tests.families.cases import CASES, save_random
-from tests.families.test_contract import IDS, assert_close
+from tests.families.test_contract import IDS, INDEXER, assert_close
 from tests.hf.models import RECURRENT, ModelSource, config_with, random_model
+from tests.hf.test_carried_tensors import WARM_UP, train
 from tests.hf.test_moe import tensors_in
 
 DENSE, WITH_EXPERTS = (CASES[x].file for x in ("Qwen3.5-9B", "Qwen3.5-35B-A3B"))
@@ -49,6 +50,15 @@ def test_a_document_of_several_calls_has_transformers_logits_and_a_state_of_fixe
     assert_close(model(ids, cache=cache).logits, theirs(ids).logits)
     keys_and_values, state, history = 1100 * 2 * 2 * 16, 4 * 64 * 24, 3 * (2 * 2 * 64 + 4 * 24)
     assert cache.nbytes == 2 * 4 * (keys_and_values + state + history)
+
+
+def test_the_rates_of_decay_stay_in_fp32_through_a_run_in_bf16(tmp_path):
+    save_random(tmp_path / "in", DENSE)
+    sparse = {"name": "sparse", "attention": "sparse", "losses": {"lm": 1}}
+    model = {"layers": "dsa", "dsa": INDEXER}
+    train(tmp_path, WARM_UP, sparse, init=str(tmp_path / "in"), model=model, dtype="bfloat16")
+    name, loaded = "model.layers.2.linear_attn.A_log", SksaForCausalLM.from_pretrained(tmp_path / "run/export")
+    assert loaded.dtype == torch.bfloat16 and loaded.half().get_buffer(name).equal(tensors_in(tmp_path / "in")[name])
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +105,8 @@ def test_what_would_be_computed_differently_is_refused_by_name(file, message):
 
 @pytest.mark.parametrize("fault", [None, "reads across documents", "loses the decay's gradient"])
 def test_a_run_checks_the_librarys_kernels_before_it_trusts_them(fault, monkeypatch):
-    def kernels(inputs, lengths, state):
+    def kernels(inputs, lengths, _):
+        state = torch.zeros(len(lengths), 2, 128, 128)
         if fault == "reads across documents":
             return recurrence._in_pytorch(inputs, np.array([lengths.sum()]), state[:1])[0], state
         decay = inputs[3] * 0 + inputs[3].detach() if fault else inputs[3]
@@ -103,7 +114,7 @@ def test_a_run_checks_the_librarys_kernels_before_it_trusts_them(fault, monkeypa
 
     monkeypatch.setattr(recurrence, "uses_kernels", lambda backend, _: backend != "torch")
     monkeypatch.setattr(recurrence, "_on_kernels", kernels)
-    arguments = (DeltaNetConfig(), torch.device("cpu"), torch.bfloat16)
+    arguments = (DeltaNetConfig(key_heads=1, value_heads=1), torch.device("cpu"), torch.bfloat16)
     if fault:
         with pytest.raises(UserError, match="silently wrong"):
             check_recurrence(*arguments)

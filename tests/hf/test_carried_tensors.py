@@ -18,7 +18,7 @@ from sksa_train.hf.sources import open_source
 from tests.families.cases import CASES, VOCAB, save_random
 from tests.families.test_contract import IDS, INDEXER, TO_W8A8, assert_close
 from tests.hf.test_moe import tensors_in
-from tests.train.jobs import train_here, write_random_corpus
+from tests.train.jobs import stored_tensors, train_here, write_random_corpus
 
 BLOCK, SCALE = (8, 16), "_scale_inv"  # Many of the tiny models' sizes leave a partial block at the edge.
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": BLOCK}
@@ -118,10 +118,21 @@ def test_a_frozen_backbone_and_its_draft_layer_come_through_a_run_unchanged(dtyp
     added = sorted(found.keys() - published.keys())
     assert len(added) == 4 * 5 and all(".indexer." in name for name in added)
     assert found[added[-1]].equal(found[added[-1].replace(".3.", ".2.")])
-    assert (file["model_type"], file["num_nextn_predict_layers"]) == ("deepseek_v32", 1)
+    assert (file["model_type"], file["num_nextn_predict_layers"]) == ("glm_moe_dsa", 1)
     kept = set(file["quantization_config"]["modules_to_not_convert"])
     assert {"lm_head", "model.layers.3.self_attn.indexer.wq_b", "model.layers.3.eh_proj"} <= kept
     assert not any(f"{module}.weight{SCALE}" in found for module in kept)
+
+
+@pytest.mark.parametrize("case", ["DeepSeek-V3.2", "GLM-5"])
+def test_fp8_indexers_that_train_alone_keep_what_they_learn_beside_a_backbone_in_fp8(case, tmp_path):
+    publish(tmp_path, case, draft=True)
+    train(tmp_path, WARM_UP)
+    found, published = tensors_in(tmp_path / "run/export"), tensors_in(tmp_path / "fp8")
+    trained = {name for name in published if ".indexer." in name and ".3." not in name[:15]}
+    assert_same_bytes(found, {name: x for name, x in published.items() if name not in trained})
+    name = "model.layers.0.self_attn.indexer.wq_b.weight"
+    assert name + SCALE not in found and found[name].equal(stored_tensors(tmp_path / "run", 2)[name])
 
 
 def test_a_backbone_that_has_trained_is_exported_in_floating_point_with_its_draft_layer(tmp_path):
@@ -143,6 +154,10 @@ def test_an_export_of_our_own_type_keeps_fp8_and_loads_in_transformers(case, cha
     assert tensors_in(export)["model.layers.1.mlp.experts.gate_up_proj"].dtype == torch.float8_e4m3fn
     model, report = SksaForCausalLM.from_pretrained(export, output_loading_info=True)
     assert not any(report.values())
+    assert (
+        SksaForCausalLM(SksaForCausalLM.config_class.from_pretrained(export)).state_dict().keys()
+        == model.state_dict().keys()
+    )
     model.save_pretrained(tmp_path / "saved")
     with torch.no_grad():
         expected = sksa_train.load_model(tmp_path / "run")(IDS[:2]).logits

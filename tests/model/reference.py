@@ -43,7 +43,7 @@ class Reference:
         weight = self.weights.get(f"{self.prefix}{name}.weight")
         if weight is None:
             return x
-        weight = weight + (self.config.zero_centered_norms and "indexer" not in name)
+        weight = weight + (self.config.zero_centered_norms and "indexer" not in name and "linear_attn" not in name)
         return x * (x.square().mean(-1, keepdim=True) + (eps or self.config.rms_norm_eps)).rsqrt() * weight
 
     def heads(self, name, x, norm=None):

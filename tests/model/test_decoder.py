@@ -165,7 +165,7 @@ def random_model(config, device="cpu", factory=None):
     torch.manual_seed(0)
     model = CausalLM(config, factory or Factory(scaled_frequencies, gated_delta_rule))
     for _, parameter, role in tensors_with_roles(model):
-        parameter.data.normal_(float(role.start == "ones"), 0.25)
+        parameter.data.normal_({"ones": 1, "log_rates": -3}.get(role.start, 0), 0.25)
     return model.to(device)
 
 

@@ -1,5 +1,6 @@
 """A `config.json`'s rotary settings, and the length that they give the model."""
 
+import math
 import warnings
 from dataclasses import fields
 from typing import Any
@@ -73,6 +74,11 @@ def _reach(rope: RopeConfig, length: int, is_stretched: bool) -> int:
     if rope.type == "llama3" and length > original:  # Llama 3.2 has a factor of 32, and 16 times the length.
         return length
     return max(length, min(int(original * rope.factor), MAX_POSITIONS))
+
+
+def yarn_slope(factor: float) -> float:
+    """YaRN multiplies queries and keys by 1 + mscale times this."""
+    return 0.1 * math.log(max(1, factor))
 
 
 def write_rope(rope: RopeConfig) -> dict[str, Any]:

@@ -4,7 +4,7 @@ They are its layers of multi-token prediction, which servers use to draft tokens
 while its backbone has not trained, the scales with which those weights can be stored as they were.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -41,12 +41,15 @@ def in_draft_layers[Value](tensors: Mapping[str, Value], n_layers: int) -> dict[
     return {name: x for name, x in tensors.items() if (layer_of(name) or 0) >= n_layers}
 
 
-def pieces_to_keep(source: Source | None, backbone_trains: bool, rank: int, n_ranks: int) -> list[Piece] | None:
+def pieces_to_keep(source: Source | None, trained: Collection[str], rank: int, n_ranks: int) -> list[Piece] | None:
     """This rank's share of what a stage's checkpoints carry on. None if no rank has any."""
     if source is None:
         return None
-    kept = source.carried_tensors
-    kept = in_draft_layers(kept, source.config.num_hidden_layers) if backbone_trains else kept
+    kept = in_draft_layers(source.carried_tensors, source.config.num_hidden_layers)
+    if "backbone" not in trained:  # With its old scales, a weight that trains would be rounded back to what it was.
+        kept |= {
+            name: x for name, x in source.carried_tensors.items() if not ("indexer" in trained and _INDEXER in name)
+        }
     share = carried_values(source, sorted(kept, key=lambda name: (kept[name].nbytes, name))[rank::n_ranks])
     return [Piece.whole(CARRIED + name, x) for name, x in share.items()] if kept else None
 

@@ -12,8 +12,8 @@ SETTINGS, PIPELINE = "tokenizer_config.json", "tokenizer.json"
 _VOCABULARIES = (PIPELINE, "vocab.json")
 _PATTERNS = (
     *(*_VOCABULARIES, SETTINGS, "tokenizer.*.json", "special_tokens_map.json", "added_tokens.json"),
-    *("merges.txt", "vocab.txt", "tokenizer.model*", "spiece.model", "tekken.json", "*.tiktoken", "tokenization_*.py"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("merges.txt", "vocab.txt", "tokenizer.model*", "spiece.model", "tekken.json", "*.tiktoken", "tiktoken.model"),
+    *("tokenization_*.py", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 _CLASS = "tokenizer_class"
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # transformers 5 calls it TokenizersBackend, which 4 does not know

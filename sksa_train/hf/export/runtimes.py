@@ -1,7 +1,8 @@
 """Which inference runtimes can load a model's export and compute what was trained."""
 
+from sksa_train.families.deepseek_v32 import DeepseekV32
 from sksa_train.families.ksa import ksa_obstacles
-from sksa_train.families.registry import is_stock
+from sksa_train.families.registry import export_family, is_stock
 from sksa_train.hf.export.config import export_obstacle
 from sksa_train.model.config import ModelConfig
 
@@ -30,4 +31,6 @@ def describe_runtimes(config: ModelConfig, for_ksa: bool = False, int8: bool = F
     if int8 and is_stock(config, int8):
         needs[TRANSFORMERS] = ", with trust_remote_code" if config.expert_layers else ", with compressed-tensors"
         needs[STOCK] = ", if they read compressed-tensors, as vLLM does"
+    if export_family(config, int8).model_type == DeepseekV32.model_type != config.family:
+        needs[STOCK] = needs.get(STOCK, "") + "; give vLLM --tokenizer-mode hf, or it uses V3.2's chat format"
     return [f"{name}: " + (f"no, {x}" if x else f"yes{needs.get(name, '')}") for name, x in reasons.items()]

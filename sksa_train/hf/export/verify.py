@@ -111,7 +111,7 @@ def _from_export(
     if not stock:
         model = loaded(SksaForCausalLM, folder, config=SksaConfig.from_dict(file), dtype="auto")
         experts = watch_experts(model)
-    elif choices.experts or in_blocks:
+    elif choices.experts or in_blocks or source.config.deltanet:  # Loading would round a recurrent layer's A_log.
         model, read = open_by_layer(folder)
     else:
         model = loaded(transformers.AutoModelForCausalLM, folder, dtype="auto")
@@ -127,6 +127,8 @@ def _from_export(
 @torch.no_grad()
 def verify_export(source: Source, folder: Path, dtype: torch.dtype) -> None:
     device, length = fastest_device(), sample_length(source.config)
+    if source.config.deltanet and is_stock(source.config):
+        device = torch.device("cpu")  # On a GPU, transformers' recurrence may multiply in TF32, which is too coarse.
     ids = torch.randint(source.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     positions = torch.linspace(0, length - 1, _STORED_POSITIONS).round().long().unique()
     inputs = ids.to(device), positions.to(device)

@@ -26,7 +26,7 @@ from sksa_train.hf.files.block_scales import QUANTIZATION_KEY, block_scales_of, 
 from sksa_train.hf.files.folder import CONFIG, json_bytes, write_files
 from sksa_train.hf.files.hub import is_hub_model
 from sksa_train.hf.files.tensor_names import float_modules
-from sksa_train.hf.remote_code.shipping import ship_code
+from sksa_train.hf.remote_code.shipping import ship_code, unneeded_modules
 from sksa_train.hf.sources import (
     DRAFT_LAYERS_KEY,
     CheckpointSource,
@@ -147,7 +147,7 @@ def _write_the_rest(
     written = {CONFIG: json_bytes(file | special | choosing | {"torch_dtype": stored_as}), "README.md": card.encode()}
     write_files(folder, {GENERATION: json_bytes({})} | carried.files | tokenizer_files | written)
     classes = file.get("auto_map", {})
-    ship_code(folder, [classes["AutoConfig"]] if for_ksa else classes.values())
+    ship_code(folder, [classes["AutoConfig"]] if for_ksa else classes.values(), unneeded_modules(config, file))
 
 
 def _settle(folder: Path) -> None:

@@ -105,6 +105,8 @@ class SksaBackbone(Decoder):
         for name in _UNSUPPORTED:
             if kwargs.get(name):
                 raise ValueError(f"{name} is not supported")
+        if "sparse" in kwargs:  # The model of `load_model` takes it.
+            raise ValueError("to attend densely, pass sksa_apply_sparse_attention=False to from_pretrained")
         if input_ids is not None and inputs_embeds is None:
             inputs = input_ids
         elif inputs_embeds is not None and input_ids is None:

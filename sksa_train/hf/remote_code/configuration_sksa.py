@@ -69,4 +69,5 @@ class SksaConfig(PreTrainedConfig):
         self._quantization = None
 
     def model_config(self) -> ModelConfig:
-        return read_config(self.to_dict())
+        file = self.to_dict()  # An export of our own type ships no other family.
+        return Sksa().read_config(file) if file["model_type"] == Sksa.model_type else read_config(file)

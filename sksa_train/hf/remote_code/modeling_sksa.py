@@ -40,7 +40,7 @@ class SksaForCausalLM(FineTuningHooks, PreTrainedModel, GenerationMixin):
     _no_split_modules: ClassVar = ["DecoderLayer"]
     _supports_sdpa = True  # accepted, since tools pass it; the model picks its own kernels
 
-    def __init__(self, config: SksaConfig) -> None:
+    def __init__(self, config: SksaConfig, from_files: bool = False) -> None:
         super().__init__(config)
         self.model = SksaBackbone(config)
         shape, weight = self.model.config, config.indexer_kl_weight
@@ -50,13 +50,15 @@ class SksaForCausalLM(FineTuningHooks, PreTrainedModel, GenerationMixin):
             raise ValueError("indexer_kl_weight is set, but the model has no S-KSA or DSA layer")
         self.lm_head = Projection(shape.hidden_size, shape.vocab_size + shape.has_summaries, bias=False)
         self._keys_to_ignore_on_load_unexpected = [rf"^model\.layers\.{x}\." for x in _draft_layers(config)]
+        if not from_files and config.block_scales()[0]:
+            config.forget_block_scales()
         self._in_blocks = expect_blocks(self)
         self.post_init()
         self._freeze_idle_indexers()
 
     @classmethod
     def from_pretrained(cls, *args: Any, **options: Any) -> Any:
-        loaded = super().from_pretrained(*args, **options)  # This makes the parameters anew.
+        loaded = super().from_pretrained(*args, from_files=True, **options)  # This makes the parameters anew.
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         decode_blocks(model, model._in_blocks)
         model._freeze_idle_indexers()
@@ -73,6 +75,9 @@ class SksaForCausalLM(FineTuningHooks, PreTrainedModel, GenerationMixin):
         if isinstance(module, Linear | Matrix | Experts):  # transformers knows none of these.
             for weight in module.parameters():
                 initialization.normal_(weight, std=self.model.config.initializer_range)
+        for name, role in declared_roles(module).items():
+            if "." not in name and role.use in ("bias", "state"):
+                initialization.zeros_(getattr(module, name))
         roles, fill = declared_roles(module), {"zeros": initialization.zeros_, "ones": initialization.ones_}
         for name, tensor in named_tensors(module):
             if "." not in name and name in roles and roles[name].start in fill:

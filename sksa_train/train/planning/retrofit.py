@@ -9,8 +9,6 @@ from dataclasses import asdict
 from typing import Any
 
 from sksa_train.errors import UserError
-from sksa_train.families.deepseek_v3 import Glm4MoeLite
-from sksa_train.families.deepseek_v32 import GlmMoeDsa
 from sksa_train.hf.sources import CheckpointSource, Source
 from sksa_train.model.config import ModelConfig
 from sksa_train.model.sections import DsaConfig
@@ -32,11 +30,8 @@ def inherited_model(init: Source) -> Tree:
 def stock_indexer(config: ModelConfig) -> Tree:
     """For an MLA model with a query latent: with these, and no window or sinks, it has a stock architecture."""
     assert config.mla
-    # Only `glm_moe_dsa` shares routes, and its indexers rotate neighbours together.
-    is_glm = config.indexers != config.routed_layers or config.family in (Glm4MoeLite.model_type, GlmMoeDsa.model_type)
-    return {"rope_dim": config.mla.rope_dim, "rope_interleaved": is_glm, "query_rank": config.mla.query_rank} | {
-        "heads": 32 if is_glm else 64  # as in GLM-5 and DeepSeek-V3.2, whose width and budget are the defaults
-    }
+    # These are GLM-5's. Only its architecture shares routes, and for V3.2's vLLM ignores the model's chat template.
+    return {"rope_dim": config.mla.rope_dim, "rope_interleaved": True, "query_rank": config.mla.query_rank, "heads": 32}
 
 
 def with_retrofit_defaults(tree: Tree, stated: Mapping[str, Any], before: ModelConfig | None, seq_len: int) -> Tree:

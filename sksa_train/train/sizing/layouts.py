@@ -36,7 +36,7 @@ def _split(layout: Layout) -> tuple[int, int, int]:
 
 def best_layouts(needs: Needs, world_size: int, ranks_per_node: int, card_bytes: float, count: int) -> list[Layout]:
     """Least traffic first: all do the same arithmetic. Each split comes with its best ZeRO stage that fits.
-    Those that send rows to experts on other nodes come last.
+    Those that move rows to experts, or experts to rows, between nodes come last.
 
     Dry runs are slow, so the layout with the lowest bound on its traffic is always tried next.
     """
@@ -46,9 +46,14 @@ def best_layouts(needs: Needs, world_size: int, ranks_per_node: int, card_bytes:
         for layout in _accepted(needs.job, world_size, ranks_per_node)
         if all(sum(needs.state_memory(stage, layout)) <= room for stage in stages)
     }
+
+    def is_far(layout: Layout) -> bool:
+        gathers_experts = layout.zero == 3 and bool(needs.job.final_config.expert_layers)
+        return (world_size if gathers_experts else layout.tp * layout.ep) > ranks_per_node
+
     bounds, exact, best = dict(for_zero), set(), dict[tuple[int, int, int], Layout]()
     while bounds and len(best) < count:
-        layout = min(bounds, key=lambda x: (x.tp * x.ep > ranks_per_node, bounds[x]))
+        layout = min(bounds, key=lambda x: (is_far(x), bounds[x]))
         if _split(layout) in best:
             del bounds[layout]
         elif layout in exact:

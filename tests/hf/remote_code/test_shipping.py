@@ -5,9 +5,17 @@ import importlib
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+import transformers
+
 import sksa_train
 from sksa_train.families.sksa import AUTO_MAP
+from sksa_train.hf.export.writer import export_model
 from sksa_train.hf.remote_code.shipping import _flat_name, ship_code
+from sksa_train.hf.sources import open_source
+from tests.families.test_contract import TO_W8A8
+from tests.hf.models import RECURRENT, ModelSource, random_ids, random_model
 
 PACKAGE = Path(sksa_train.__file__).parent
 
@@ -41,3 +49,32 @@ def test_every_shipped_file_imports_from_the_others_alone(tmp_path, monkeypatch)
     finally:
         for name in [name for name in sys.modules if name.partition(".")[0] == "flattened"]:
             del sys.modules[name]
+
+
+DSA = {"layers": "dsa", "num_hidden_layers": 1, "vocab_size": 97}
+MLA = {"num_key_value_heads": 4, "qk_norm": False, "mla": {"kv_rank": 20, "rope_dim": 4, "value_dim": 6}}
+EXPERTS = {"moe": {"experts": 4, "intermediate_size": 16}}
+PARTS = {"mla", "latent_kernels", "delta_net", "router", "int8_kernels", "gemma3"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "parts"),
+    [
+        (DSA, set()),
+        (DSA, {"int8_kernels"}),
+        (DSA | MLA | EXPERTS, {"mla", "latent_kernels", "router"}),
+        (RECURRENT | {"num_hidden_layers": 2, "recurrent_layers": [1, 0], "indexer_layers": 1}, {"delta_net"}),
+    ],
+)
+def test_an_export_ships_only_what_its_model_needs(changes, parts, backend, device, tmp_path):
+    export_model(ModelSource(random_model(**changes)), folder := tmp_path / "float", verify=False)
+    if is_int8 := "int8_kernels" in parts:
+        export_model(open_source(folder), folder := tmp_path / "int8", verify=False, quantizer=TO_W8A8)
+    assert {part for part in PARTS if any(folder.glob(f"*_{part}.py"))} == parts
+    options, ids = {"indexer_kl_weight": float(not is_int8)}, random_ids(1, 50).to(device) % 97
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options).to(device)
+    out = model.train(not is_int8)(ids, labels=ids, backend=backend)
+    torch.testing.assert_close(out.logits, sksa_train.load_model(folder).to(device)(ids, backend=backend).logits)
+    if not is_int8:
+        out.loss.backward()
+        assert all(x.grad.isfinite().all() for x in model.parameters())

@@ -92,6 +92,7 @@ def test_what_would_be_ignored_is_refused(model):
         ({"position_ids": torch.tensor([[0, 1, 2, 7, 8, 9]])}, "consecutive"),
         ({"inputs_embeds": torch.zeros(1, 6, 32)}, "either input_ids or inputs_embeds"),
         ({"output_attentions": True}, "output_attentions"),
+        ({"sparse": False}, "sksa_apply_sparse_attention=False"),
         ({"attention_mask": torch.ones(1, 1, 6, 6)}, "attention_mask"),
         ({"past_key_values": transformers.DynamicCache()}, "DynamicCache"),
     ]:
@@ -107,6 +108,15 @@ def test_overrides_for_a_longer_context_keep_the_trained_model(model, reference)
     config = longer.model.config
     assert (config.rope.theta, config.rope.factor) == (reference.config.rope.theta, 4)
     assert [x.pattern for x in config.layer_specs] == [x.pattern for x in reference.config.layer_specs]
+
+
+def test_an_override_turns_the_indexers_off(model, reference):
+    dense, ids = (
+        SksaForCausalLM.from_pretrained(model.name_or_path, sksa_apply_sparse_attention=False),
+        random_ids(1, 90),
+    )
+    torch.testing.assert_close(dense(ids).logits, reference(ids, sparse=False).logits)
+    assert not torch.allclose(dense(ids).logits, model(ids).logits, atol=1e-3)
 
 
 def test_a_mask_that_numbers_documents_is_refused(model):

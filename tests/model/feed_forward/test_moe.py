@@ -9,6 +9,7 @@ from sksa_train.model.context import ForwardContext
 from sksa_train.model.feed_forward import router
 from sksa_train.model.inference import read_batch
 from sksa_train.model.layers import arithmetic
+from sksa_train.model.sections import MoeConfig
 from sksa_train.model.sequence.view import View
 from sksa_train.recipe.schema import LossWeights
 from sksa_train.train.batches import Counts, Pack
@@ -50,7 +51,7 @@ def test_the_lower_expert_wins_a_tie():
 
 
 def test_routing_is_fp32_in_a_bf16_model():
-    gate = router.Router(2, 2, bias=False, dtype=torch.bfloat16)
+    gate = router.Router(2, MoeConfig(experts=2, intermediate_size=1))
     gate.weight.data = torch.tensor([[256, 0], [256, 1]], dtype=torch.bfloat16)  # 257 is not a bf16
     assert_close(gate(torch.ones(1, 2, dtype=torch.bfloat16)), torch.tensor([[0.0, 1.0]]).double().softmax(1))
 

@@ -108,6 +108,9 @@ def test_gpt_oss_with_mxfp4_experts_on_two_ranks(tmp_path):
     train(tmp_path, WARM_UP, init=str(tmp_path / "mxfp4"), model={"layers": "dsa", "dsa": INDEXER | {"budget": 12}})
     with engine(tmp_path / "run/export", tensor_parallel_size=2) as llm:
         assert_same_as(in_transformers(tmp_path / "run/export"), generate(llm, prompts_of(70, 3, vocab_size=VOCAB), 12))
+        settings = llm.llm_engine.vllm_config
+    chats = settings.model_config.hf_config.model_type, settings.structured_outputs_config.reasoning_parser
+    assert chats == ("gpt_oss", "openai_gptoss")
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -120,6 +123,7 @@ def test_recurrent_states_follow_batches_chunks_and_prefix_hits(ranks, tmp_path)
         first = generate(llm, [long, long[:77] + other, one_token], 8)
         second = generate(llm, [long + other], 8)
         assert_same_as(in_transformers(folder), first + second)
+        assert llm.llm_engine.model_config.hf_text_config.linear_key_head_dim == 64
         assert second[0].num_cached_tokens >= 200  # A block has as many tokens as fill the page of a state.
 
 
