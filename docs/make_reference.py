@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from sksa_train.model.config import ModelConfig
+from sksa_train.model.sections import IndexerConfig
 from sksa_train.recipe.schema import Recipe
 
 PAGE = Path(__file__).with_name("recipe-reference.md")
@@ -15,11 +16,14 @@ HEADER = """# Recipe reference
 
 Every key, generated from the typed config by `docs/make_reference.py`. [Recipes](recipes.md) explains how they fit.
 """
+# pydantic gives a dataclass's inherited fields no description.
+_INHERITED = TypeAdapter(IndexerConfig).json_schema()["properties"]
 
 
 def _sections(schema: dict[str, Any], definitions: dict[str, Any], path: str) -> Iterator[str]:
     rows, nested = [], []
-    for key, entry in schema["properties"].items():
+    for key, stated in schema["properties"].items():
+        entry = _INHERITED.get(key, {}) | stated if path in ("model.sksa.", "model.dsa.") else stated
         forms = (entry, entry.get("items", {}), *entry.get("anyOf", ()))
         reference = next((form["$ref"] for form in forms if "$ref" in form), "")
         if (section := definitions.get(reference.rpartition("/")[2])) and section not in (x for x, _ in nested):

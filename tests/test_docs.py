@@ -2,6 +2,8 @@
 
 import re
 import runpy
+from dataclasses import is_dataclass
+from typing import ClassVar, get_args, get_origin, get_type_hints
 
 import pytest
 from typer.main import get_command
@@ -9,15 +11,35 @@ from typer.main import get_command
 from sksa_train.cli.app import app
 from sksa_train.data import mixture_list, records
 from sksa_train.model import per_layer, sections
+from sksa_train.model.config import ModelConfig
 from sksa_train.recipe import loading
 from sksa_train.recipe.loading import load_recipe
-from sksa_train.recipe.schema import MAX_STAGES
+from sksa_train.recipe.schema import MAX_STAGES, Recipe
 from tests.manual import DOCS, PAGES, blocks, commands
 
 
 def test_the_recipe_reference_is_current():
     generator = runpy.run_path(str(DOCS / "make_reference.py"))
     assert generator["PAGE"].read_text() == generator["reference"](), "run `python docs/make_reference.py`"
+
+
+def keys_of(section, path):
+    """With inherited ones, from the classes themselves and not from their JSON schema."""
+    for key in getattr(section, "model_fields", None) or section.__dataclass_fields__:
+        hint = get_type_hints(section)[key]
+        inner = [x for x in (hint, *get_args(hint)) if is_dataclass(x) or hasattr(x, "model_fields")]
+        if inner:
+            yield from keys_of(inner[0], f"{path}{key}.{'NAME.' * (key == 'stages')}")
+        elif ClassVar not in (hint, get_origin(hint)):
+            yield path.replace("sliding_rope", "rope") + key
+
+
+def test_the_recipe_reference_explains_every_key():
+    listed = set()
+    for section in (DOCS / "recipe-reference.md").read_text().split("\n## ")[1:]:
+        path = "" if section.startswith("Top") else f"{section.split('`')[1]}."
+        listed |= {path + key for key in re.findall(r"^\| `(\w+)` \|.*\| \S.* \|$", section, re.MULTILINE)}
+    assert {*keys_of(Recipe, ""), *keys_of(ModelConfig, "model.")} - listed == set()
 
 
 def test_the_operators_example_runs():
@@ -73,6 +95,8 @@ def test_commands_have_real_options_recipes_and_keys(page):
         ("Experts", [sections.MAX_EXPERTS]),
         ("`seq_len`", [sections.MAX_POSITIONS]),
         ("A head", [sections.WIDEST_HEAD]),
+        ("MLA's latent", [sections.WIDEST_LATENT, sections.WIDEST_TAIL]),
+        ("A recurrent head", [sections.WIDEST_HEAD]),
         ("A line of JSON Lines", [records.MAX_RECORD_BYTES >> 20]),
         ("A mixture list", [mixture_list.MAX_LIST_BYTES >> 20, mixture_list.MAX_CORPORA]),
     ],
