@@ -36,7 +36,7 @@ def _compiled_flex() -> Callable[..., Tensor]:
 
 
 def _mask_function(work: Workload) -> Callable[..., Tensor]:
-    spans, _, selection = work.visibility
+    spans, _, selection, _ = work.visibility
     bounds = [(lo.clone(), hi.clone()) for lo, hi in spans.permute(1, 2, 0).contiguous()]
 
     def in_spans(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def _block_mask(sees: Callable[..., Tensor], n_rows: int, n_keys: int, device: t
 
 def flex(work: Workload) -> tuple[Callable[..., Tensor], int]:
     """The attention, and the number of keys that it expects. Its mask is built here, outside the timing."""
-    (spans, span_bias, selection), device, n_rows = work.visibility, work.scale.device, work.scale.tokens
+    (spans, span_bias, selection, _), device, n_rows = work.visibility, work.scale.device, work.scale.tokens
     # One key length for every pack, so that they share a compilation. The mask skips the padding.
     n_keys = n_rows if selection else round_up(n_rows + 2 * n_rows // CHUNK, 128)
     block_mask, score_mod = _block_mask(_mask_function(work), n_rows, n_keys, device), None

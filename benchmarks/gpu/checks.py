@@ -38,7 +38,7 @@ def _among(candidates: Candidates, routes: Tensor | None, n_blocks: int) -> Tens
 
 def check_attention(work: Workload, attention: Callable[..., Tensor], backward: bool = True) -> float:
     """Only the sampled rows get a gradient, so the reference needs no others for dK and dV."""
-    rows, (query, key, value), (spans, span_bias, selection) = _sampled_rows(work), work.inputs, work.visibility
+    rows, (query, key, value), (spans, span_bias, selection, _) = _sampled_rows(work), work.inputs, work.visibility
     keys = torch.arange(len(key), device=key.device)
     inside = (keys >= spans[rows][..., :1]) & (keys < spans[rows][..., 1:])
     mask, bias = inside.any(1), 0 if span_bias is None else (inside * span_bias[:, None]).sum(1)

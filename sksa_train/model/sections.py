@@ -304,15 +304,15 @@ class MoeConfig(Section):
 
     def __post_init__(self) -> None:
         self._require(0 <= self.experts <= MAX_EXPERTS, "experts", f"use 0 to {MAX_EXPERTS}")
+        self._require_at_most(MAX_EXPERTS, "groups", "top_groups")
+        self._require_at_most(MAX_WIDTH, "shared_intermediate_size")
+        self._require_at_most(10_000, "routed_scale", "swiglu_limit", "swiglu_alpha")
         if self.experts:
             self._require_width("intermediate_size")
             self._require(0 < self.top_k <= self.experts, "top_k", f"use 1 to the number of experts ({self.experts})")
             self._require_positive("groups", "top_groups", "routed_scale")
-            self._require_at_most(100, "routed_scale")
             self._require_at_most(self.groups, "top_groups")
-            self._require(
-                0 <= self.shared_intermediate_size <= MAX_WIDTH, "shared_intermediate_size", "use a width, or 0"
-            )
+            self._require(self.shared_intermediate_size >= 0, "shared_intermediate_size", "use a width, or 0")
             self._require_positive("swiglu_alpha", *["swiglu_limit"] * (self.swiglu_limit is not None))
             self._require(
                 not self.shared_gate or self.shared_intermediate_size > 0, "shared_gate", "it needs a shared MLP"

@@ -173,7 +173,7 @@ def test_every_stage_trains_under_tp_cp_and_zero_as_on_one_rank(name, trained_on
 def test_the_trained_model_is_exported_and_decodes_through_its_cache(name, trained):
     run = trained[name].root / "run"
     model, source = sksa_train.load_model(run), open_source(trained[name].source).config
-    with_indexers = {"deepseek_v3": "deepseek_v32", "glm4_moe_lite": "glm_moe_dsa"}.get(source.family, source.family)
+    with_indexers = "glm_moe_dsa" if source.mla and not source.indexers else source.family
     assert (model.config.family, open_source(run / "export").config.family) == (source.family, with_indexers)
     for before, after in zip(source.layer_specs, model.config.layer_specs, strict=True):
         assert after.kind == before.kind if before.kind in UNCONVERTIBLE else after.kind in ("sksa", "cksa", "dsa")

@@ -257,7 +257,7 @@ def test_readers_that_would_miss_an_option_refuse_the_export(option, monkeypatch
     assert read_config(file_of(config)).layer_specs == config.layer_specs
     with pytest.raises(UserError, match="'a_later_option'; upgrade"):
         read_config(file_of(config) | {"backbone_options": {"a_later_option": 1}})
-    monkeypatch.setattr(registry, "FORMAT_VERSION", 2)
+    monkeypatch.setattr("sksa_train.families.family.FORMAT_VERSION", 2)
     with pytest.raises(UserError, match="upgrade sksa-train"):
         read_config(file_of(config))
 

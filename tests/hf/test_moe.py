@@ -153,7 +153,7 @@ def test_sparse_attention_with_experts_runs_in_transformers(tmp_path, monkeypatc
     with pytest.raises(UserError, match="no mixture of experts"):
         export_model(ModelSource(reference), tmp_path / "ksa", for_ksa=True)
 
-    monkeypatch.setattr(registry, "FORMAT_VERSION", 1)  # as in a release that knows no experts
+    monkeypatch.setattr("sksa_train.families.family.FORMAT_VERSION", 1)  # as in a release that knows no experts
     assert not registry.read_config(write_config(random_model().config)).expert_layers
     with pytest.raises(UserError, match="upgrade sksa-train"):
         open_source(out)

@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 
 import sksa_train
 from sksa_train.errors import UserError
-from sksa_train.families import registry
 from sksa_train.hf.export import writer
 from sksa_train.hf.export.config import write_int8_config
 from sksa_train.hf.export.writer import export_model
@@ -197,7 +196,7 @@ def test_a_wrong_int8_export_is_caught_and_leaves_nothing(exports, tmp_path, mon
         return tensor_names.stored_pieces(piece, naming._replace(per_expert=(up, gate, down)), shapes)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="logits differ"):
-        patch.setattr(writer, "stored_pieces", swapping_gate_and_up)
+        patch.setattr("sksa_train.hf.export.weights.stored_pieces", swapping_gate_and_up)
         export_model(open_source(exports["Mixtral"][1].with_name("float_Mixtral")), tmp_path / "a", quantizer=TO_W8A8)
     monkeypatch.setattr(writer, "write_int8_config", lambda *given: write_int8_config(*given) | {"rope_theta": 110.0})
     with pytest.raises(UserError, match="logits differ"):
@@ -215,7 +214,7 @@ def test_an_int8_export_of_format_2_still_gives_its_sample():
 
 
 def test_a_reader_of_format_1_refuses_it(exports, monkeypatch):
-    monkeypatch.setattr(registry, "FORMAT_VERSION", 1)
+    monkeypatch.setattr("sksa_train.families.family.FORMAT_VERSION", 1)
     with pytest.raises(UserError, match="upgrade sksa-train"):
         open_source(exports["Llama"][1])
 

@@ -45,6 +45,7 @@ SMALL = [
         "micro_batch_size=1",
         "parallel.cp=1",
         "parallel.ep=1",
+        "parallel.tp=1",
         "tokenizer=null",
         "dtype=float32",
         "eval.samples=1",

@@ -149,7 +149,7 @@ def test_an_indexer_that_starts_from_the_backbone_scores_content_as_its_layer_do
             torch.randn(90, 32, generator=torch.Generator().manual_seed(0)),
             layer.get_submodule("sksa_indexer" if kind == "sksa" else "indexer"),
         )
-        inputs = IndexerInputs(x[:80], x[80:], x, x, x, lambda *text: [y.unflatten(0, (-1, 8)) for y in text])
+        inputs = IndexerInputs(x[:80], x[80:], x, x, x, lambda *text: [y.unflatten(0, (-1, 8)) for y in text], None)
         query, key, weight = module(inputs, Rotary(View([80], 8, CPU), layer.spec.rope, 16), ALL_ROWS)
         assert weight.any() != ((kind, start) == ("sksa", "backbone"))
         slow = [4, 5, 6, 7, 12, 13, 14, 15]

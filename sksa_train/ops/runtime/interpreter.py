@@ -1,12 +1,14 @@
-"""bf16 for Triton's interpreter, which keeps such numbers as uint16 and would compute on those bits."""
+"""Changes to Triton's interpreter: bf16, which it keeps as uint16 and would compute on as such, and speed."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 
 def _is_bf16(x: Any) -> bool:
@@ -41,3 +43,24 @@ def teach_bf16() -> None:
     InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = create_dot, cast_impl
     InterpreterBuilder.binary_op = binary_op
     InterpreterBuilder.get_bf16 = lambda self, value: _rounded(np.array([value]))
+
+
+@cache
+def skip_idle_work() -> None:
+    """It would patch the whole language anew at every call of a device function, which takes nearly half its time."""
+    patch, launch, patched = interpreter._patch_lang, GridExecutor.__call__, set[str]()
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(self: Any, *arguments: Any, **options: Any) -> Any:
+        patched.clear()  # A launch ends by undoing its patches.
+        return launch(self, *arguments, **options)
+
+    interpreter._patch_lang, GridExecutor.__call__ = patch_once, launch_afresh
+    # It tests every sum of integers for overflow, but looks at the result only when debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)

@@ -28,9 +28,10 @@ def check_runnable(device: torch.device, dtype: torch.dtype) -> None:
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise ValueError(f"the Triton kernels take fp32, fp16 or bf16, not {dtype}")
     if triton.knobs.runtime.interpret:
-        from sksa_train.ops.runtime.interpreter import teach_bf16
+        from sksa_train.ops.runtime.interpreter import skip_idle_work, teach_bf16
 
         teach_bf16()
+        skip_idle_work()
     elif device.type not in ("cuda", "meta"):
         raise ValueError(
             "backend 'triton' needs a GPU; use backend 'torch', or set TRITON_INTERPRET=1 "
