@@ -75,10 +75,8 @@ class SksaForCausalLM(FineTuningHooks, PreTrainedModel, GenerationMixin):
         if isinstance(module, Linear | Matrix | Experts):  # transformers knows none of these.
             for weight in module.parameters():
                 initialization.normal_(weight, std=self.model.config.initializer_range)
-        for name, role in declared_roles(module).items():
-            if "." not in name and role.use in ("bias", "state"):
-                initialization.zeros_(getattr(module, name))
-        roles, fill = declared_roles(module), {"zeros": initialization.zeros_, "ones": initialization.ones_}
+        roles = declared_roles(module)
+        fill = {"zeros": initialization.zeros_, "log_rates": initialization.zeros_, "ones": initialization.ones_}
         for name, tensor in named_tensors(module):
             if "." not in name and name in roles and roles[name].start in fill:
                 fill[roles[name].start](tensor)

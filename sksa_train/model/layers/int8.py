@@ -67,9 +67,8 @@ class Int8Experts(KeepsDtypes):
     @torch.no_grad()
     def forward(self, x: Int8Rows, weights: Tensor, state: LayerState) -> Tensor:
         assert state.experts is not None
-        is_plain = self.moe.swiglu_limit is None and not self.moe.bias
         out = x.kernels.mix_experts(
-            x.rounded, state.experts, weights, *self.stacked(), x.dtype, None if is_plain else self._gate
+            x.rounded, state.experts, weights, *self.stacked(), x.dtype, None if self.moe.is_plain else self._gate
         )
         if not self.moe.bias:
             return out
